@@ -1,0 +1,1 @@
+"""The `materializer` command. Each module parses, calls and prints."""

@@ -1,0 +1,21 @@
+"""Every limit on input and on the size of a unit of work. `docs/limits.md` lists the same values."""
+
+# One event. Past these it is refused by `publish` and quarantined by a worker.
+CONTENT_BYTES = 512 * 1024
+NAME_CHARACTERS = 1024  # Each name, ID and label.
+SOURCES = 1024
+INVALIDATES = 1024
+MERGES = 256
+EMBEDDING_DIMENSIONS = 16_384
+RECORD_BYTES = 990_000  # Leaves room for the key under Kafka's default message size.
+LINE_CHARACTERS = 8 * 1024 * 1024  # Room for the largest event with every character escaped.
+
+# Writes that cannot join yet. Past these a write is quarantined as `buffer_full`.
+BUFFERED_PER_GENERATION = 100_000
+BUFFERED_PER_REVISION = 10_000
+OPEN_GENERATIONS = 1024  # Of one memory: the live one and those that wait for its forget.
+
+# One commit, so that no call holds Redis for long. Work past these goes into the next commit.
+COMMIT_WEIGHT = 1000  # An event weighs 1, plus 1 for each source, merge and invalidated revision.
+COMMIT_BYTES = 2 * 1024 * 1024
+CASCADE_STEP = 1000  # Memories and revisions that one step of a cascade visits.

@@ -1,0 +1,59 @@
+"""Fixed-width identifiers for names, so that no character of a name has a meaning in the store.
+
+An ID extends its owner's: a memory's starts with its workflow's, which starts with its tenant's. A
+`Node` extends a memory's ID with a generation and a revision. Sorted bytewise, everything that belongs
+to one owner is therefore one range.
+"""
+
+from functools import lru_cache
+from hashlib import blake2b
+from struct import Struct
+from typing import TypeAlias
+
+Id: TypeAlias = bytes
+Node: TypeAlias = bytes
+
+TENANT_BYTES = 12
+WORKFLOW_BYTES = 24
+MEMORY_BYTES = 36
+_NODE = Struct(f">{MEMORY_BYTES}sQQ")
+NODE_BYTES = _NODE.size
+
+
+def _extend(owner: Id, name: str) -> Id:
+    return owner + blake2b(owner + name.encode(), digest_size=TENANT_BYTES).digest()
+
+
+@lru_cache(maxsize=4096)
+def _owner_id(tenant: str, workflow: str | None) -> Id:
+    tenant_id = _extend(b"", tenant)
+    return tenant_id if workflow is None else _extend(tenant_id, workflow)
+
+
+def id_of(tenant: str, workflow: str | None = None, key: str | None = None) -> Id:
+    """The ID of a tenant, of one of its workflows, or of a memory."""
+    owner = _owner_id(tenant, workflow)
+    return owner if key is None else _extend(owner, key)
+
+
+def owners_of(id_: Id) -> tuple[Id, Id]:
+    """The tenant and the workflow, whose forgets reach this ID. A tenant or workflow includes itself."""
+    return id_[:TENANT_BYTES], id_[:WORKFLOW_BYTES]
+
+
+def operation_digest(kind: str, operation_id: str) -> bytes:
+    return blake2b(f"{kind}:{operation_id}".encode(), digest_size=16).digest()
+
+
+def node(memory: Id, generation: int, revision: int) -> Node:
+    return _NODE.pack(memory, generation, revision)
+
+
+def split_node(packed: Node) -> tuple[Id, int, int]:
+    """The memory, generation and revision."""
+    return _NODE.unpack(packed)
+
+
+def past(prefix: bytes) -> bytes:
+    """A bound that sorts after every ID, node and pair of nodes that starts with `prefix`."""
+    return prefix.ljust(2 * NODE_BYTES + 1, b"\xff")

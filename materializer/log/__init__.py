@@ -1,0 +1,1 @@
+"""Kafka, Avro framing and event files. The only importer of `confluent_kafka` and `fastavro`."""

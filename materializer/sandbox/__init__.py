@@ -1,0 +1,1 @@
+"""A throwaway Redis and broker on loopback, for the demo and for trying things out."""

@@ -1,0 +1,1 @@
+"""Redis: keys, commits and reads. The only importer of `redis`."""
