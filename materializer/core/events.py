@@ -3,7 +3,7 @@
 from hashlib import sha256
 from typing import Annotated, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
 from pydantic_core import PydanticCustomError
 
 from materializer.core import limits
@@ -17,7 +17,7 @@ Name = Annotated[str, Field(min_length=1, max_length=limits.NAME_CHARACTERS)]
 Label = Annotated[str, Field(max_length=limits.NAME_CHARACTERS)]
 Ordinal = Annotated[int, Field(ge=1, le=LONG_MAX)]
 Long = Annotated[int, Field(ge=-LONG_MAX - 1, le=LONG_MAX)]
-Hash = Annotated[str, Field(pattern=r"^[0-9a-fA-F]{64}$")]
+Hash = Annotated[str, StringConstraints(pattern=r"^[0-9a-fA-F]{64}$", to_lower=True)]
 Float = Annotated[float, Field(ge=-_FLOAT_MAX, le=_FLOAT_MAX, allow_inf_nan=False)]
 
 
@@ -39,7 +39,7 @@ class Source(_Record):
 
 
 class MemoryEvent(_Record):
-    """A well-formed event. On a write, `content_hash` is always present and right."""
+    """A well-formed event. On a write, `content_hash` is always present and right. Hashes are lower case."""
 
     kind: Kind
     tenant_id: Name
@@ -94,7 +94,7 @@ class MemoryEvent(_Record):
             raise _fault("content", f"is over the limit of {limits.CONTENT_BYTES} bytes", "too_long")
         content_hash = sha256(encoded).hexdigest()
         if self.content_hash != content_hash:
-            if self.content_hash is not None and self.content_hash.lower() != content_hash:
+            if self.content_hash is not None:
                 raise _fault("content_hash", "is not the SHA-256 of content")
             self.__dict__["content_hash"] = content_hash  # Skips pydantic's slow __setattr__.
         if self.invalidates and max(self.invalidates) >= revision:
@@ -123,6 +123,11 @@ _PLAIN_WORDS = {
 }
 
 
+def field_label(name: str | int) -> str:
+    """A key from the input, made short and printable enough for a log line or a terminal."""
+    return repr(str(name)[:64])[1:-1]
+
+
 def parse_event(fields: object) -> MemoryEvent:
     """Validate plain values. Raises BadRecord, which names the field and never quotes a value."""
     try:
@@ -131,7 +136,7 @@ def parse_event(fields: object) -> MemoryEvent:
         faults = error.errors(include_url=False, include_input=False)
         # A misspelt key also shows as a missing one, and the spelling is the cause.
         fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
-        field = ".".join(str(part)[:64] for part in fault["loc"]) or fault.get("ctx", {}).get("field")
+        field = ".".join(map(field_label, fault["loc"])) or fault.get("ctx", {}).get("field")
         detail = _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Input "))
         cause = "oversized" if fault["type"].endswith("too_long") else "malformed"
         raise BadRecord(cause, detail, field) from None

@@ -1,0 +1,103 @@
+"""Memory events as Kafka keys and values. A value is in Avro's single-object encoding."""
+
+import json
+from importlib.resources import files
+from io import BytesIO
+
+from fastavro import parse_schema, schemaless_reader, schemaless_writer
+from fastavro.schema import fingerprint, to_parsing_canonical_form
+
+from materializer.core import limits
+from materializer.core.events import MemoryEvent, parse_event
+from materializer.errors import BadRecord
+
+_CANONICAL = to_parsing_canonical_form(
+    json.loads(files("materializer.log").joinpath("memory_event.avsc").read_bytes())
+)
+_SCHEMA = parse_schema(json.loads(_CANONICAL))
+_MARKER = b"\xc3\x01"
+HEADER = _MARKER + bytes.fromhex(fingerprint(_CANONICAL, "CRC-64-AVRO"))
+_BODY_START = len(HEADER)
+# fastavro reads a negative enum index from the end of the symbols, so `kind` is checked with the header.
+_OPENINGS = frozenset(HEADER + bytes([index]) for index in (0, 2, 4, 6))
+
+# Upper bounds in bytes. A number, or a length with its union tag, takes at most 11; a character, 4.
+_NAME_BYTES = 11 + 4 * limits.NAME_CHARACTERS
+_HASH_BYTES = 11 + 64
+_SOURCE_BYTES = 2 * _NAME_BYTES + 2 * 11
+_BYTES_BESIDE_SOURCES = (
+    len(MemoryEvent.model_fields) * _NAME_BYTES
+    + limits.MERGES * (11 + _HASH_BYTES)
+    + limits.INVALIDATES * 11
+    + limits.EMBEDDING_DIMENSIONS * 4
+)
+
+
+def encode(event: MemoryEvent) -> bytes:
+    """The Kafka value. Raises BadRecord (`oversized`) past `limits.RECORD_BYTES`."""
+    buffer = BytesIO()
+    buffer.write(HEADER)
+    schemaless_writer(buffer, _SCHEMA, event.model_dump())
+    if buffer.tell() > limits.RECORD_BYTES:
+        raise _oversized(buffer.tell())
+    return buffer.getvalue()
+
+
+def check_size(event: MemoryEvent) -> None:
+    """Raise what `encode` would. Only an event that might be too large is encoded to find out."""
+    most = _BYTES_BESIDE_SOURCES + 4 * len(event.content or "") + _SOURCE_BYTES * len(event.sources)
+    if most > limits.RECORD_BYTES:
+        encode(event)
+
+
+def decode(value: bytes | None) -> MemoryEvent:
+    """The event in a Kafka value. Whatever the bytes, raises only BadRecord, which quotes no content."""
+    if value is None or value[: _BODY_START + 1] not in _OPENINGS:
+        raise BadRecord("undecodable", _opening_fault(value))
+    if len(value) > limits.RECORD_BYTES:
+        raise _oversized(len(value))
+    body = BytesIO(value)
+    body.seek(_BODY_START)
+    try:
+        fields = schemaless_reader(body, _SCHEMA)
+    except UnicodeDecodeError:
+        raise BadRecord("undecodable", "a string in the record is not valid UTF-8") from None
+    except Exception:  # fastavro has no error type of its own for bad bytes.
+        raise BadRecord("undecodable", "the record is cut short or corrupt") from None
+    if body.tell() != len(value):
+        raise BadRecord("undecodable", f"the record has trailing bytes ({len(value) - body.tell()})")
+    return parse_event(fields)
+
+
+def key_of(event: MemoryEvent) -> bytes:
+    """The Kafka key, which keeps a memory's events in one partition.
+
+    It is the UTF-8 of each name present, after its length in bytes and a colon: `4:acme1:w7:summary`.
+    """
+    names = (event.tenant_id, event.workflow_id, event.memory_key)
+    encoded = [name.encode() for name in names if name is not None]
+    return b"".join([b"%d:%b" % (len(name), name) for name in encoded])
+
+
+def _oversized(size: int) -> BadRecord:
+    return BadRecord("oversized", f"the record takes {size} bytes, over the limit of {limits.RECORD_BYTES}")
+
+
+def _opening_fault(value: bytes | None) -> str:
+    remedy = "send Avro single-object encoding, as `materializer publish` does"
+    if value is None:
+        return "the value is null; a null value forgets nothing, so send a forget event"
+    if not value:
+        return "the value is empty"
+    if value.startswith(b"\0"):
+        return f"the value looks like Confluent Schema Registry framing or a bare Avro body; {remedy}"
+    if value.lstrip().startswith((b"{", b"[")):
+        return f"the value looks like JSON; {remedy}"
+    if not value.startswith(_MARKER):
+        return f"the value does not start with the marker C3 01; {remedy}"
+    if len(value) <= _BODY_START:
+        return "the record is cut short"
+    if not value.startswith(HEADER):
+        found, known = (header[len(_MARKER) : _BODY_START].hex() for header in (value, HEADER))
+        return f"unknown schema fingerprint {found}; this version reads {known}, that of memory_event.avsc"
+    return "the record's kind is not write, invalidate, forget or index"
