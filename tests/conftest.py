@@ -1,0 +1,35 @@
+"""The real services that tests run against. One that cannot start fails its tests; it never skips them."""
+
+import pytest
+import redis
+
+from materializer.sandbox.redis_server import RedisServer
+from tests.services import KafkaBroker
+
+
+@pytest.fixture(scope="session")
+def redis_server():
+    """Shared by all tests. One that stops or reconfigures Redis starts a RedisServer of its own."""
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def redis_url(redis_server):
+    """The shared Redis, emptied."""
+    with redis.Redis.from_url(redis_server.url) as client:
+        client.flushall()
+    return redis_server.url
+
+
+@pytest.fixture(scope="session")
+def kafka():
+    """Shared by all tests. One that stops Kafka starts a KafkaBroker of its own."""
+    with KafkaBroker() as broker:
+        yield broker
+
+
+@pytest.fixture
+def topic(kafka):
+    """The name of a new topic with three partitions."""
+    return kafka.create_topic()
