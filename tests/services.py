@@ -25,6 +25,8 @@ from materializer.sandbox.programs import find_program, install_program
 from materializer.sandbox.redis_server import HOST, free_port
 
 POM = Path(__file__).parent / "kafka" / "pom.xml"
+# Named in full: given only `dependency:`, Maven reports a network failure as an unknown prefix.
+COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 OLDEST_JAVA = 17
 TIMEOUT_S = 60
 PORT_ATTEMPTS = 3
@@ -71,7 +73,11 @@ def java():
 
 @functools.cache
 def kafka_classpath():
-    """Return the value for `java -cp`. Maven fetches the jars once for each version of the pom."""
+    """Return the value for `java -cp`. Maven fetches the jars once for each version of the pom.
+
+    conda-forge's Java trusts only its own list of authorities. Behind a proxy that signs with a private
+    one, name a trust store that has it: `MAVEN_OPTS=-Djavax.net.ssl.trustStore=FILE`.
+    """
     cache = user_cache_path("materializer", ensure_exists=True)
     jars = cache / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
     with FileLock(f"{jars}.lock"):
@@ -83,7 +89,7 @@ def kafka_classpath():
             with tempfile.TemporaryDirectory(dir=cache) as name:
                 staging = Path(name)
                 shutil.copy(POM, staging)
-                goal = ("dependency:copy-dependencies", "-DoutputDirectory=jars")
+                goal = (COPY_DEPENDENCIES, "-DoutputDirectory=jars")
                 _run([maven, "--batch-mode", "--quiet", *goal], cwd=staging, env=environment)
                 (staging / "jars").rename(jars)
     return str(jars / "*")
