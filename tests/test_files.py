@@ -12,7 +12,7 @@ import pytest
 from materializer.core import limits
 from materializer.core.events import LONG_MAX, parse_event
 from materializer.errors import BadRecord, MaterializerError
-from materializer.log import compression, files
+from materializer.log import files
 from materializer.log.files import read_events
 
 AVSC = json.loads((Path(__file__).parents[1] / "schemas/memory_event.avsc").read_text())
@@ -342,7 +342,7 @@ def test_an_unsafe_or_corrupt_container_is_refused_with_the_cause(refusal, data,
 
 @pytest.mark.parametrize("codec", CODECS)
 def test_a_block_may_not_expand_past_the_limit(refusal, monkeypatch, codec):
-    monkeypatch.setattr(compression, "BLOCK_BYTES", 50_000)
+    monkeypatch.setattr(limits, "AVRO_BLOCK_BYTES", 50_000)
     assert "over the limit" in refusal(avro([WRITE | {"content": "x" * 100_000}], codec=codec))
 
 

@@ -10,6 +10,12 @@ EMBEDDING_DIMENSIONS = 16_384
 RECORD_BYTES = 990_000  # Leaves room for the key under Kafka's default message size.
 LINE_CHARACTERS = 8 * 1024 * 1024  # Room for the largest event with every character escaped.
 
+# One Avro container file. Past these the file is refused.
+AVRO_BLOCK_BYTES = 128 * 1024 * 1024  # Stored or expanded. Writers aim at 16 to 64 kB by default.
+AVRO_HEADER_BYTES = 4 * 1024 * 1024
+AVRO_SCHEMA_TYPES = 2000  # With every reference expanded. Our own schema has under 100.
+AVRO_SCHEMA_DEPTH = 12
+
 # Writes that cannot join yet. Past these a write is quarantined as `buffer_full`.
 BUFFERED_PER_GENERATION = 100_000
 BUFFERED_PER_REVISION = 10_000
@@ -19,3 +25,7 @@ OPEN_GENERATIONS = 1024  # Of one memory: the live one and those that wait for i
 COMMIT_WEIGHT = 1000  # An event weighs 1, plus 1 for each source, merge and invalidated revision.
 COMMIT_BYTES = 2 * 1024 * 1024
 CASCADE_STEP = 1000  # Memories and revisions that one step of a cascade visits.
+INLINE_BYTES = 4096  # Of a memory's rows inside its root record. Past this they get a hash of their own.
+
+# One read. While a cascade is open it checks this many cited revisions itself, then says `unproven`.
+READ_WALK = 4096

@@ -9,6 +9,7 @@ from io import BufferedIOBase, BytesIO
 
 from cramjam import snappy
 
+from materializer.core import limits
 from materializer.errors import MaterializerError
 
 if sys.version_info >= (3, 14):
@@ -16,19 +17,18 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-BLOCK_BYTES = 128 * 1024 * 1024  # Stored or expanded. Avro writers aim at 16 to 64 kB by default.
-
 
 def check_block_size(size: int) -> None:
-    if size > BLOCK_BYTES:
+    if size > limits.AVRO_BLOCK_BYTES:
         raise MaterializerError(
-            f"a block is over the limit of {BLOCK_BYTES} bytes; it is corrupt, or needs a lower sync interval"
+            f"a block is over the limit of {limits.AVRO_BLOCK_BYTES} bytes; "
+            "it is corrupt, or needs a lower sync interval"
         )
 
 
 def _drain(opener: Callable[[BytesIO], BufferedIOBase], data: bytes) -> bytes:
     with opener(BytesIO(data)) as file:
-        return file.read(BLOCK_BYTES + 1)
+        return file.read(limits.AVRO_BLOCK_BYTES + 1)
 
 
 def _snappy(data: bytes) -> bytes:
@@ -42,7 +42,7 @@ def _snappy(data: bytes) -> bytes:
 
 _CODECS: dict[str, Callable[[bytes], bytes]] = {
     "null": bytes,
-    "deflate": lambda data: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, BLOCK_BYTES + 1),
+    "deflate": lambda data: zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, limits.AVRO_BLOCK_BYTES + 1),
     "snappy": _snappy,
     "zstandard": lambda data: _drain(zstd.ZstdFile, data),
     "bzip2": lambda data: _drain(bz2.BZ2File, data),
@@ -56,7 +56,7 @@ def check_codec(codec: str) -> None:
 
 
 def expand(codec: str, data: bytes) -> bytes:
-    """A block's bytes. Raises MaterializerError if it is corrupt, or as soon as it passes BLOCK_BYTES."""
+    """A block's bytes. Raises MaterializerError if it is corrupt, or as soon as it passes the limit."""
     try:
         block = _CODECS[codec](data)
     except MaterializerError:

@@ -18,7 +18,6 @@ from materializer.log.spelling import event_from
 from materializer.log.writer_schema import plain_schema
 
 MAGIC = b"Obj\x01"
-HEADER_BYTES = 4 * 1024 * 1024
 _SYNC_BYTES = 16
 _LONG_BYTES = 10
 _METADATA = parse_schema({"type": "map", "values": "bytes"})
@@ -35,7 +34,7 @@ def read_records(stream: "BufferedReader[Any]") -> Iterator[tuple[int, MemoryEve
     Raises MaterializerError where the container is cut, corrupt or refused. A cut exactly between two
     blocks leaves a valid container, and cannot be noticed.
     """
-    header = _Bounded(stream, HEADER_BYTES, "the header")
+    header = _Bounded(stream, limits.AVRO_HEADER_BYTES, "the header")
     header.read(len(MAGIC))
     metadata = header.read_value(_METADATA)
     sync = header.read(_SYNC_BYTES)

@@ -10,10 +10,8 @@ from typing import Any
 from fastavro import parse_schema
 from fastavro.read import LOGICAL_READERS
 
+from materializer.core import limits
 from materializer.errors import MaterializerError
-
-SCHEMA_TYPES = 2000  # With every reference expanded. Our own schema has under 100.
-SCHEMA_DEPTH = 12
 
 _PRIMITIVES = ("null", "boolean", "int", "long", "float", "double", "bytes", "string")
 _TICKS_PER_MS = {"timestamp-millis": 1, "timestamp-micros": 1000, "timestamp-nanos": 1_000_000}
@@ -64,7 +62,7 @@ class _Rewriter:
     def rewrite(self, schema: Any, within: tuple[str | None, ...]) -> Any:
         """`within` has an entry for each enclosing type: its name, if any. Zero width comes back as null."""
         self._types += 1
-        if self._types > SCHEMA_TYPES or len(within) > SCHEMA_DEPTH:
+        if self._types > limits.AVRO_SCHEMA_TYPES or len(within) > limits.AVRO_SCHEMA_DEPTH:
             raise _refused("is too large or too deeply nested")
         if isinstance(schema, list):
             return [self.rewrite(branch, (*within, None)) for branch in schema]

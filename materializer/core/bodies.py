@@ -1,0 +1,59 @@
+"""Content and embeddings: stored while they could still be served, and erased from then on."""
+
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage
+from materializer.core.records import CONTENT, EMBEDDING, FOREVER, TAINTED, Revision
+
+
+def keep(
+    ledger: Ledger,
+    lineage: Lineage,
+    revision: int,
+    row: Revision,
+    content_hash: bytes,
+    part: int,
+    body: bytes,
+) -> None:
+    """Store a part of a version's body, unless it is dead already. Of two embeddings the least is kept."""
+    alive_until = _alive_until(lineage, revision, row, content_hash)
+    if alive_until <= ledger.now_ms:
+        return
+    held = row.bodies.get(content_hash, 0)
+    if held & part and (part == CONTENT or (lineage.body(part, revision, content_hash) or b"") <= body):
+        return
+    row.bodies[content_hash] = held | part
+    lineage.put_body(part, revision, content_hash, body)
+    if alive_until != FOREVER:
+        erase_dead(ledger, lineage, revision, row)
+
+
+def erase_dead(ledger: Ledger, lineage: Lineage, revision: int, row: Revision) -> None:
+    """Erase what can never be served, and have the revision looked at again when the rest expires."""
+    next_expiry = FOREVER
+    for content_hash in list(row.bodies):
+        alive_until = _alive_until(lineage, revision, row, content_hash)
+        if alive_until > ledger.now_ms:
+            next_expiry = min(next_expiry, alive_until)
+            continue
+        held = row.bodies.pop(content_hash)
+        for part in (CONTENT, EMBEDDING):
+            if held & part:
+                lineage.put_body(part, revision, content_hash, None)
+    due_at = None if next_expiry == FOREVER else next_expiry
+    if due_at != row.due_at:
+        ledger.changes.expiries[lineage.node(revision)] = row.due_at = due_at
+
+
+def _alive_until(lineage: Lineage, revision: int, row: Revision, content_hash: bytes) -> int:
+    if row.voided or row.corrected:
+        return -FOREVER
+    version = row.versions.get(content_hash)
+    if version is not None:
+        if version.standing == TAINTED or (revision, content_hash) not in lineage.state.heads:
+            return -FOREVER
+        return FOREVER if version.expires_at is None else version.expires_at
+    if content_hash not in row.pending:
+        return FOREVER  # An embedding that came before its write.
+    # Any one of these might be the only one to join.
+    expiries = [pending.write.expires_at for pending in row.pending[content_hash] if not pending.tainted]
+    return max((FOREVER if expiry is None else expiry for expiry in expiries), default=-FOREVER)

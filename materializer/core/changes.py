@@ -1,0 +1,48 @@
+"""The two sides of the rules' contact with a store: what they read, and what they want written."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal, Protocol, TypeAlias
+
+from materializer.core.names import Id, Node
+
+Line: TypeAlias = tuple[Id, int]
+"""A memory and one of its generations."""
+
+Index: TypeAlias = Literal["catalog", "citations", "agenda"]
+"""A tenant's sorted sets: its IDs, its pairs of source and dependent node, and its unfinished tasks."""
+
+
+class StoredState(Protocol):
+    """A view of the store for one unit of work. It notes what it returns, so that a commit can check it."""
+
+    def roots(self, ids: Sequence[Id]) -> Sequence[bytes | None]:
+        """The packed `Memory` of each ID."""
+
+    def rows(self, wanted: Sequence[tuple[Line, Sequence[bytes]]]) -> Sequence[Sequence[bytes | None]]:
+        """Packed rows of spilled generations, as of the roots that were returned."""
+
+    def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
+        """The first members strictly between two bounds, which start with one tenant's ID."""
+
+    def has_agenda(self, tenant: Id) -> bool:
+        """Whether a cascade of the tenant is unfinished."""
+
+    def tasks(self, tenant: Id, limit: int) -> list[bytes]:
+        """The bytewise first members of the tenant's agenda."""
+
+
+@dataclass
+class Changes:
+    """The effect of one unit of work. A value of None deletes."""
+
+    roots: dict[Id, bytes | None] = field(default_factory=dict)
+    rows: dict[Line, dict[bytes, bytes | None]] = field(default_factory=dict)
+    dropped: list[Line] = field(default_factory=list)  # Spilled generations that go whole.
+    added: dict[tuple[Index, Id], list[bytes]] = field(default_factory=dict)
+    removed: dict[tuple[Index, Id], list[bytes]] = field(default_factory=dict)
+    agendas: dict[Id, bool] = field(default_factory=dict)  # Those that changed: is there work left?
+    expiries: dict[Node, int | None] = field(default_factory=dict)
+    digest: int = 0  # To combine with the state digest by exclusive or.
+    gauges: Counter[str] = field(default_factory=Counter)

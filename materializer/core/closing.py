@@ -1,0 +1,61 @@
+"""Ends a unit of work: picks winners, recounts what was edited, and packs it."""
+
+from itertools import zip_longest
+from typing import Final
+
+from materializer.core import digest, heads, limits
+from materializer.core.changes import Changes
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import pack
+from materializer.core.names import TENANT_BYTES, Id
+from materializer.core.records import Memory
+
+GAUGES: Final = ("memories", "buffered", "conflicts", "tombstones")
+"""Memories that have a head; writes that wait; memories with an open fork or no winner; forgets held."""
+
+
+def close(ledger: Ledger) -> Changes:
+    """The ledger must not be used afterwards."""
+    changes = ledger.changes
+    for id_, memory in ledger.edited.items():
+        spilled_before = len(changes.rows)
+        for lineage in ledger.lineages.get(id_, {}).values():
+            heads.choose_winner(lineage)
+            lineage.write_to(changes, limits.INLINE_BYTES // len(memory.generations))
+        _recount(changes, id_, memory)
+
+        before = ledger.packed[id_]
+        is_empty = not (memory.generations or memory.forgotten_through or memory.cited_through)
+        after = None if is_empty else pack(memory)
+        # A root is rewritten with its rows, because a commit checks only roots for interference.
+        if after != before or len(changes.rows) != spilled_before:
+            changes.roots[id_] = after
+            if before is None or after is None:
+                catalog = changes.removed if after is None else changes.added
+                catalog.setdefault(("catalog", id_[:TENANT_BYTES]), []).append(id_)
+
+    for tenant, agenda in ledger.agendas.items():
+        added, removed = agenda.difference()
+        if added or removed or agenda.is_open != ledger.stored.has_agenda(tenant):
+            changes.added["agenda", tenant], changes.removed["agenda", tenant] = added, removed
+            changes.agendas[tenant] = agenda.is_open
+    return changes
+
+
+def _recount(changes: Changes, id_: Id, memory: Memory) -> None:
+    share = digest.share_of(id_, memory)
+    changes.digest ^= int.from_bytes(memory.digest) ^ int.from_bytes(share)
+    memory.digest = share
+
+    written = forked = buffered = 0
+    for generation, state in memory.generations.items():
+        buffered += state.waiting
+        if generation != memory.forgotten_through + 1:
+            buffered += len(state.heads)  # They wait for a forget.
+        elif state.heads:
+            written, forked = 1, int(len(state.heads) > 1 or state.winner is None)
+    gauges = (written, buffered, forked, int(memory.forgotten_through > 0))
+    if gauges != memory.gauges:
+        for name, new, old in zip_longest(GAUGES, gauges, memory.gauges, fillvalue=0):
+            changes.gauges[str(name)] += new - old
+        memory.gauges = gauges

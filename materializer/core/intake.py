@@ -1,0 +1,197 @@
+"""Takes in one event and labels what it did. The label may depend on order; the state never does."""
+
+from collections.abc import Sequence
+from struct import pack
+from typing import Final, Literal, NamedTuple, TypeAlias, cast, get_args
+
+from materializer.core import bodies, buffering, forgetting, invalidation, joining, limits, names, provenance
+from materializer.core.events import MemoryEvent
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage, operation_key, revision_key
+from materializer.core.names import MEMORY_BYTES, Id, Node
+from materializer.core.records import CONTENT, EMBEDDING, FENCED, FOREVER, JOINED, TAINTED, Operation, Write
+
+Outcome: TypeAlias = Literal[
+    "applied", "archived", "buffered", "conflict", "duplicate", "rejected", "quarantined"
+]
+OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
+_Label: TypeAlias = tuple[Outcome, str]
+
+_FINGERPRINT_BYTES: Final = 8
+_FINGERPRINTS: Final = 16  # Per operation. One that delivers more contents than this is broken anyway.
+
+
+class Verdict(NamedTuple):
+    outcome: Outcome
+    reason: str
+    old_revision: int = 0  # The highest joined revision of the event's generation, before and after.
+    new_revision: int = 0
+
+
+def prefetch(ledger: Ledger, events: Sequence[MemoryEvent], ids: Sequence[Id]) -> None:
+    """Load what most of these events will need, in two round trips. Only speed depends on it."""
+    sources = [source for event in events if event.sources for source in _sources_of(event)]
+    ledger.prefetch([*ids, *[source[:MEMORY_BYTES] for source in sources]])
+    wanted: dict[Lineage, list[bytes]] = {}
+    for event, id_ in zip(events, ids, strict=True):
+        state = ledger.memory(id_).generations.get(event.generation or 1)
+        if state is not None and state.rows is None:
+            revisions = [*event.invalidates, *[merge.revision for merge in event.merges]]
+            if event.revision is not None:
+                revisions += range(event.revision - 1, event.revision + 2)
+            keys = wanted.setdefault(cast(Lineage, ledger.lineage(id_, event.generation or 1)), [])
+            keys += map(revision_key, revisions)
+            keys.append(operation_key(names.operation_digest(event.kind, event.operation_id)))
+    ledger.prefetch_rows(wanted)
+    provenance.prefetch(ledger, sources)
+
+
+def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
+    """`id_` is the ID of the event's names."""
+    forgotten_through = ledger.forgotten_through(id_)
+    if event.kind == "forget":
+        return _forget(ledger, event, id_, forgotten_through)
+    generation = event.generation or 1
+    if generation <= forgotten_through:
+        return Verdict("rejected", "forgotten")
+    is_live = generation == forgotten_through + 1
+    if not is_live:
+        known = ledger.memory(id_).generations
+        if generation not in known and len(known) >= limits.OPEN_GENERATIONS:
+            return Verdict("quarantined", "buffer_full")
+
+    lineage = ledger.edit_lineage(id_, generation)
+    if not lineage.memory.names:
+        lineage.memory.names = _names_of(event)
+    old_revision = lineage.state.top
+    if event.kind == "write":
+        outcome, reason = _write(ledger, lineage, event, is_live)
+    elif event.kind == "index":
+        outcome, reason = _index(ledger, lineage, event, is_live)
+    elif invalidation.void(ledger, lineage, event.invalidates):
+        outcome, reason = "applied", "invalidated"
+    else:
+        outcome, reason = "duplicate", "already_invalid"
+    return Verdict(outcome, reason, old_revision, lineage.state.top)
+
+
+def _forget(ledger: Ledger, event: MemoryEvent, id_: Id, forgotten_through: int) -> Verdict:
+    through = event.generation if event.generation and event.memory_key is not None else FOREVER
+    if through <= forgotten_through:
+        return Verdict("duplicate", "already_forgotten")
+    memory = ledger.edit(id_)
+    memory.names = _names_of(event)
+    live = memory.generations.get(forgotten_through + 1)
+    forgetting.forget(ledger, id_, through)
+    return Verdict("applied", "forgotten", live.top if live else 0)
+
+
+def _write(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) -> _Label:
+    revision, write, state = cast(int, event.revision), _write_of(event), lineage.state
+    content_hash = write.content_hash
+    row, operation = lineage.revision(revision), lineage.operation(write.operation)
+    is_copy = content_hash in row.versions
+    is_copy_of_head = is_copy and (revision, content_hash) in state.heads
+    is_redelivery = is_copy and write.operation in row.versions[content_hash].operations
+
+    status, parents = joining.examine(lineage, revision, write, operation)
+    if status == JOINED:
+        joining.join(ledger, lineage, revision, row, write, operation, parents)
+    elif not buffering.hold(ledger, lineage, revision, row, write, status):
+        return "quarantined", "buffer_full"
+    bodies.keep(ledger, lineage, revision, row, content_hash, CONTENT, cast(str, event.content).encode())
+    if event.embedding:
+        bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding))
+
+    is_retry = bool(operation.contents)
+    is_redelivery |= _note_content(operation, content_hash)
+    is_invalid = row.voided or row.corrected
+    is_head = (revision, content_hash) in state.heads
+    if state.to_release:
+        buffering.release(ledger, lineage)
+
+    if is_invalid:
+        return "rejected", "invalid_revision"
+    if status == FENCED:
+        return "rejected", "stale_writer_epoch"
+    if is_redelivery:
+        return "duplicate", "operation_seen"
+    if is_copy_of_head:
+        return "duplicate", "copy_of_head"
+    if is_retry:
+        return "quarantined", "retry_differs"
+    if state.covers and joining.is_under_a_baseline(state, revision, write.writer_epoch):
+        return "archived", "below_baseline"
+    if is_copy:
+        return "archived", "copy_of_history"
+    if not is_live:
+        return "buffered", "awaits_forget"
+    if status != JOINED:
+        return "buffered", "awaits_parent"
+    return ("conflict", "fork") if is_head and len(state.heads) > 1 else ("applied", "joined")
+
+
+def _index(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) -> _Label:
+    revision, content_hash = cast(int, event.revision), bytes.fromhex(cast(str, event.content_hash))
+    row = lineage.revision(revision)
+    version = row.versions.get(content_hash)
+    if row.invalid:
+        return "rejected", "invalid_revision"
+    if revision < lineage.state.top:
+        return "rejected", "superseded"
+    if version is not None and version.standing == TAINTED:
+        return "rejected", "tainted"
+    bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding or []))
+    if _note_content(lineage.operation(names.operation_digest("index", event.operation_id)), content_hash):
+        return "duplicate", "operation_seen"
+    return ("applied", "indexed") if is_live and version is not None else ("buffered", "awaits_version")
+
+
+def _note_content(operation: Operation, content_hash: bytes) -> bool:
+    """Returns whether the operation has delivered this content before."""
+    fingerprint = content_hash[:_FINGERPRINT_BYTES]
+    if fingerprint in operation.contents:
+        return True
+    if len(operation.contents) < _FINGERPRINTS:
+        operation.contents.append(fingerprint)
+    return False
+
+
+def _write_of(event: MemoryEvent) -> Write:
+    write = Write(
+        bytes.fromhex(cast(str, event.content_hash)),
+        names.operation_digest("write", event.operation_id),
+        event.writer_epoch,
+        bytes.fromhex(event.parent_hash) if event.parent_hash else None,
+        event.baseline,
+        event.scope,
+        event.expires_at,
+    )
+    if event.sources:
+        write.sources = tuple(sorted(_sources_of(event)))
+    if event.invalidates:
+        write.invalidates = tuple(sorted(set(event.invalidates)))
+    if event.merges:
+        write.merges = tuple(
+            sorted({(each.revision, bytes.fromhex(each.content_hash)) for each in event.merges})
+        )
+    return write
+
+
+def _sources_of(event: MemoryEvent) -> set[Node]:
+    return {
+        names.node(
+            names.id_of(event.tenant_id, each.workflow_id, each.memory_key), each.generation, each.revision
+        )
+        for each in event.sources
+    }
+
+
+def _names_of(event: MemoryEvent) -> tuple[str, ...]:
+    return tuple(
+        [name for name in (event.tenant_id, event.workflow_id, event.memory_key) if name is not None]
+    )
+
+
+def _floats(embedding: list[float]) -> bytes:
+    return pack(f"<{len(embedding)}f", *embedding)

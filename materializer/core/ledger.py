@@ -1,0 +1,122 @@
+"""One unit of work: the records that the rules have opened, and how much they may still do."""
+
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
+from typing import Final
+
+from msgspec import msgpack
+
+from materializer.core import limits
+from materializer.core.agenda import Agenda, Task
+from materializer.core.changes import Changes, Index, StoredState
+from materializer.core.lineage import Lineage
+from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id
+from materializer.core.records import Generation, Memory
+
+_MEMORY: Final = msgpack.Decoder(Memory)
+
+
+class Ledger:
+    """Loads each record once. Only memories passed to `edit` are written back; see `closing.close`."""
+
+    def __init__(self, stored: StoredState, now_ms: int, steps: int = 0) -> None:
+        self.now_ms = now_ms
+        self.steps_left = steps  # For cascades. Work that is cut short goes on the tenant's agenda.
+        self.changes = Changes()
+        self.stored = stored
+        self.packed: dict[Id, bytes | None] = {}
+        self.edited: dict[Id, Memory] = {}
+        self.lineages: dict[Id, dict[int, Lineage]] = {}
+        self.agendas: dict[Id, Agenda] = {}
+        self._memories: dict[Id, Memory] = {}
+        self._retired: dict[Id, int] = {}  # By workflow.
+
+    def prefetch(self, ids: Iterable[Id]) -> None:
+        """Load several roots, with those of their workflows and tenants, in one round trip."""
+        wanted = set(ids)
+        wanted.update([id_[:WORKFLOW_BYTES] for id_ in wanted])
+        wanted.update([id_[:TENANT_BYTES] for id_ in wanted])
+        if missing := list(wanted.difference(self.packed)):
+            self.packed.update(zip(missing, self.stored.roots(missing), strict=True))
+
+    def prefetch_rows(self, wanted: dict[Lineage, list[bytes]]) -> None:
+        """Fetch rows of several lineages in one round trip."""
+        missing = {lineage: keys for lineage in wanted if (keys := lineage.unfetched(wanted[lineage]))}
+        if missing:
+            found = self.stored.rows([(lineage.line, keys) for lineage, keys in missing.items()])
+            for (lineage, keys), rows in zip(missing.items(), found, strict=True):
+                lineage.take(keys, rows)
+
+    def memory(self, id_: Id) -> Memory:
+        memory = self._memories.get(id_)
+        if memory is None:
+            if id_ not in self.packed:
+                self.prefetch([id_])
+            packed = self.packed[id_]
+            memory = self._memories[id_] = Memory() if packed is None else _MEMORY.decode(packed)
+        return memory
+
+    def edit(self, id_: Id) -> Memory:
+        memory = self.edited[id_] = self.memory(id_)
+        return memory
+
+    def forgotten_through(self, id_: Id) -> int:
+        """The last forgotten generation of a name, counting the forgets of its workflow and tenant."""
+        workflow = id_[:WORKFLOW_BYTES]
+        retired = self._retired.get(workflow)
+        if retired is None:
+            retired = self._retired[workflow] = (
+                self.memory(workflow).forgotten_through or self.memory(id_[:TENANT_BYTES]).forgotten_through
+            )
+        return retired or self.memory(id_).forgotten_through
+
+    def end_generations(self, id_: Id, through: int) -> None:
+        """Record a forget, and let go of every row of the generations that it ends."""
+        memory = self.edit(id_)
+        memory.forgotten_through = through
+        if len(id_) <= WORKFLOW_BYTES:
+            self._retired.clear()
+        for generation in [number for number in memory.generations if number <= through]:
+            self.lineages.get(id_, {}).pop(generation, None)
+            if memory.generations.pop(generation).rows is None:
+                self.changes.dropped.append((id_, generation))
+
+    def lineage(self, id_: Id, generation: int) -> Lineage | None:
+        """An existing lineage. Changes to it are kept only if its memory is passed to `edit`."""
+        memory = self.memory(id_)
+        return self._open(id_, memory, generation) if generation in memory.generations else None
+
+    def edit_lineage(self, id_: Id, generation: int) -> Lineage:
+        memory = self.edited[id_] = self.memory(id_)
+        if generation not in memory.generations:
+            memory.generations[generation] = Generation({})
+        return self._open(id_, memory, generation)
+
+    def _open(self, id_: Id, memory: Memory, generation: int) -> Lineage:
+        opened = self.lineages.setdefault(id_, {})
+        lineage = opened.get(generation)
+        if lineage is None:
+            lineage = opened[generation] = Lineage(self.stored, id_, memory, generation)
+        return lineage
+
+    def add_member(self, index: Index, member: bytes) -> None:
+        added = self.changes.added.setdefault((index, member[:TENANT_BYTES]), [])
+        place = bisect_left(added, member)
+        if added[place : place + 1] != [member]:
+            added.insert(place, member)
+
+    def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
+        """The first members strictly between two bounds, with those added in this unit of work."""
+        added = self.changes.added.get((index, start[:TENANT_BYTES]), [])
+        first = bisect_right(added, start)
+        new = added[first : min(first + limit, bisect_left(added, end))]
+        return sorted({*new, *self.stored.members(index, start, end, limit)})[:limit]
+
+    def agenda(self, tenant: Id) -> Agenda:
+        if tenant not in self.agendas:
+            page = self.stored.tasks(tenant, limits.CASCADE_STEP) if self.stored.has_agenda(tenant) else []
+            self.agendas[tenant] = Agenda(page, len(page) == limits.CASCADE_STEP)
+        return self.agendas[tenant]
+
+    def plan(self, kind: int, start: bytes, end: bytes = b"") -> None:
+        self.agenda(start[:TENANT_BYTES]).add(Task(kind, start, end))

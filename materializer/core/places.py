@@ -1,0 +1,31 @@
+"""Places in a log."""
+
+from typing import Final, NamedTuple
+
+from msgspec import Struct
+
+DEFAULT_TOPIC: Final = "memory.events"
+
+
+class Partition(NamedTuple):
+    topic: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.topic}:{self.number}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Partition":
+        topic, _, number = text.rpartition(":")
+        return cls(topic, int(number))
+
+
+class Position(Struct, frozen=True):
+    """How far a partition has been applied. An offset alone means nothing once a log is replaced or cut."""
+
+    cluster_id: str | None = None
+    topic_id: str | None = None
+    offset: int = 0  # The next one to read.
+    leader_epoch: int | None = None
+    log_end: int | None = None  # As last reported by the broker; None while the broker is silent.
+    stamp: bytes = b""  # Of the commit that stored it.

@@ -1,0 +1,122 @@
+"""What a read of a memory returns."""
+
+from bisect import bisect_right
+from dataclasses import dataclass
+from graphlib import CycleError, TopologicalSorter
+from typing import Literal, TypeAlias
+
+from materializer.core import limits, names, provenance
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage, body_key, revision_key
+from materializer.core.names import TENANT_BYTES, Node
+from materializer.core.records import CONTENT, FOREVER, PROVEN, TAINTED, UNPROVEN, Version
+
+State: TypeAlias = Literal[
+    "forgotten", "missing", "conflicted", "invalidated", "tainted", "unproven", "expired", "current"
+]
+
+
+@dataclass(frozen=True)
+class HeadInfo:
+    revision: int
+    content_hash: str
+    writer_epoch: int
+
+
+@dataclass(frozen=True)
+class Read:
+    tenant_id: str
+    workflow_id: str
+    memory_key: str
+    state: State
+    generation: int | None  # The one to write in. None when the name is retired for good.
+    heads: tuple[HeadInfo, ...] = ()
+    # Only when the state is `current`:
+    revision: int | None = None
+    content: str | None = None
+    scope: str | None = None
+    expires_at: int | None = None
+
+
+def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
+    id_ = names.id_of(tenant, workflow, key)
+    forgotten_through = ledger.forgotten_through(id_)
+    generation = None if forgotten_through == FOREVER else forgotten_through + 1
+    lineage = None if generation is None else ledger.lineage(id_, generation)
+    if lineage is None or not lineage.state.heads:
+        return Read(tenant, workflow, key, "forgotten" if forgotten_through else "missing", generation)
+
+    winner = lineage.state.winner
+    heads = tuple(
+        HeadInfo(revision, content_hash.hex(), head.writer_epoch)
+        for (revision, content_hash), head in sorted(lineage.state.heads.items())
+    )
+    if winner is None:
+        return Read(tenant, workflow, key, "conflicted", generation, heads)
+    revision, content_hash = winner
+    lineage.prefetch([revision_key(revision), body_key(CONTENT, *winner)])
+    row = lineage.revision(revision)
+    version = row.versions[content_hash]
+    if row.invalid or row.withheld:
+        return Read(tenant, workflow, key, "invalidated", generation, heads)
+    standing = _standing(ledger, lineage, version)
+    if standing != PROVEN:
+        return Read(
+            tenant, workflow, key, "tainted" if standing == TAINTED else "unproven", generation, heads
+        )
+    # No content here means that a worker whose clock is ahead of ours has erased it.
+    content = lineage.body(CONTENT, *winner)
+    if content is None or (version.expires_at is not None and version.expires_at <= ledger.now_ms):
+        return Read(tenant, workflow, key, "expired", generation, heads)
+    text = content.decode()
+    return Read(
+        tenant, workflow, key, "current", generation, heads, revision, text, version.scope, version.expires_at
+    )
+
+
+def _standing(ledger: Ledger, lineage: Lineage, version: Version) -> int:
+    standing = version.standing
+    if standing != TAINTED and version.sources and ledger.stored.has_agenda(lineage.id[:TENANT_BYTES]):
+        standing = _walk(ledger, version.sources)
+    # Writes that are about to join may correct or replace this version.
+    return max(standing, UNPROVEN) if lineage.state.to_release else standing
+
+
+def _walk(ledger: Ledger, sources: tuple[Node, ...]) -> int:
+    """Judge sources from the facts, because stored proofs may be stale while a cascade is open."""
+    graph: dict[Node, list[Node]] = {}
+    standing, level = PROVEN, set(sources)
+    while level:
+        if len(graph) + len(level) > limits.READ_WALK:
+            return UNPROVEN
+        provenance.prefetch(ledger, level)
+        for node in level:
+            if provenance.standing_of(ledger, node) == TAINTED:  # Taint is never stale: it is permanent.
+                return TAINTED
+            graph[node], is_sound = _step(ledger, node)
+            standing = standing if is_sound else UNPROVEN
+        level = {source for node in level for source in graph[node] if source not in graph}
+    try:
+        TopologicalSorter(graph).prepare()
+    except CycleError:
+        return UNPROVEN
+    return standing
+
+
+def _step(ledger: Ledger, node: Node) -> tuple[list[Node], bool]:
+    """The sources that citing a revision leads to, and whether it has joined and is not withheld."""
+    id_, generation, revision = names.split_node(node)
+    lineage = ledger.lineage(id_, generation)
+    if lineage is None or generation != ledger.forgotten_through(id_) + 1:
+        return [], False
+    row = lineage.revision(revision)
+    versions = list(row.versions.values())
+    if lineage.state.covers:
+        baselines = lineage.baselines()
+        above = baselines[bisect_right(baselines, revision) :]
+        lineage.prefetch(map(revision_key, above))
+        versions += [
+            each for higher in above for each in lineage.revision(higher).versions.values() if each.baseline
+        ]
+    is_sound = revision <= lineage.state.top and not row.withheld and not lineage.state.to_release
+    return [source for version in versions for source in version.sources], is_sound

@@ -1,0 +1,137 @@
+"""What the store holds. Records are packed as MessagePack arrays, so their field order is the format.
+
+A new field goes last and has a default. Anything else needs a new format version and a migration.
+"""
+
+from typing import Final, TypeAlias
+
+from msgspec import Struct
+
+from materializer.core.events import LONG_MAX
+from materializer.core.names import Node
+
+Ref: TypeAlias = tuple[int, bytes]
+"""Names a version within a generation: its revision and content hash."""
+
+FOREVER: Final = LONG_MAX
+
+# How far provenance can be trusted. The worst standing among its sources is a version's own.
+PROVEN: Final = 0
+UNPROVEN: Final = 1
+TAINTED: Final = 2
+
+# What became of a write that was offered to a lineage.
+JOINED: Final = 0
+WAITING: Final = 1  # For a parent or a merged version.
+FENCED: Final = 2  # Its writer epoch is below a parent's.
+RETRY: Final = 3  # Its operation alone wrote a lower revision.
+
+# The parts of a version's body, as bits.
+CONTENT: Final = 1
+EMBEDDING: Final = 2
+
+
+class Record(Struct, array_like=True, gc=False):
+    pass
+
+
+class Write(Record):
+    """What a write claims about lineage. The revision and the content are kept elsewhere."""
+
+    content_hash: bytes
+    operation: bytes
+    writer_epoch: int
+    parent_hash: bytes | None = None
+    baseline: bool = False
+    scope: str | None = None
+    expires_at: int | None = None
+    sources: tuple[Node, ...] = ()
+    invalidates: tuple[int, ...] = ()
+    merges: tuple[Ref, ...] = ()
+
+
+class Pending(Record):
+    """A write that has not joined."""
+
+    write: Write
+    status: int
+    tainted: bool = False
+
+
+class Version(Record):
+    """The sum of the joined writes of one revision and content hash."""
+
+    writer_epoch: int
+    operations: set[bytes]
+    parents: tuple[Ref, ...] = ()
+    # The highest epoch among its writes that name no parent. A version that later joins one revision
+    # below, at that epoch or under it, becomes a parent.
+    adopts_through: int = -1
+    scope: str | None = None
+    standing: int = PROVEN
+    sources: tuple[Node, ...] = ()
+    invalidates: tuple[int, ...] = ()
+    expires_at: int | None = None
+    baseline: bool = False
+
+
+class Revision(Record):
+    """All that is known about one revision number of a generation. Dicts are keyed by content hash."""
+
+    versions: dict[bytes, Version] = {}
+    bodies: dict[bytes, int] = {}  # Which parts are stored.
+    standing: int = PROVEN  # What citing it is worth, leaving baselines aside.
+    voided: bool = False  # Invalid by an `invalidate` event.
+    corrected: bool = False  # Invalid because of a joined write.
+    due_at: int | None = None  # When the next of its bodies expires.
+    pending: dict[bytes, list[Pending]] = {}
+    waiters: set[int] = set()  # Revisions, besides the next, whose pending writes depend on this one.
+    doubts: dict[int, int] = {}  # How many waiting writes would invalidate it, by their epoch.
+    withheld: bool = False
+
+    @property
+    def invalid(self) -> bool:
+        return self.voided or self.corrected
+
+
+class Operation(Record):
+    contents: list[bytes] = []  # Fingerprints of what it delivered. They decide labels, never state.
+    revisions: list[int] = []  # Where its writes joined, ascending.
+
+
+class Head(Record):
+    writer_epoch: int
+    expires_at: int | None = None
+    # In a fork: what its history invalidated, less some of what every head's history did.
+    corrections: set[int] = set()
+
+
+class Generation(Record):
+    """The summary of one generation's lineage. The detail is in its rows."""
+
+    # The packed rows while they are few and small; None once they have a Redis hash of their own.
+    rows: dict[bytes, bytes] | None
+    top: int = 0  # The highest joined revision.
+    heads: dict[Ref, Head] = {}
+    winner: Ref | None = None
+    # Baselines as (revision, epoch), without those that another matches or exceeds in both.
+    covers: list[tuple[int, int]] = []
+    evidence: bytes = b""  # The digest's share of what is in the rows.
+    first_correction: int | None = None  # The lowest joined revision that invalidates another.
+    pending: int = 0
+    waiting: int = 0
+    to_release: list[int] = []  # A heap of revisions whose pending writes may be able to join.
+    reused_operations: bool = False  # Whether any operation has joined at two revisions.
+    tainted_below: int = 0  # The highest tainted baseline.
+    unproven_baselines: set[int] = set()
+
+
+class Memory(Record):
+    """The root record of a memory. A forgotten workflow or tenant has one too, with no generations."""
+
+    names: tuple[str, ...] = ()  # Empty while it is only cited.
+    generations: dict[int, Generation] = {}
+    digest: bytes = b""  # Its share of the state digest, as last counted.
+    gauges: tuple[int, ...] = ()  # Its share of each gauge, as last counted.
+    forgotten_through: int = 0
+    cited_through: dict[int, int] = {}  # The highest revision that anything cites, by generation.
