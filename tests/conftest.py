@@ -3,8 +3,10 @@
 import pytest
 import redis
 
+from materializer.core import limits
 from materializer.sandbox.redis_server import RedisServer
 from tests.services import KafkaBroker
+from tests.support import Store
 
 
 @pytest.fixture(scope="session")
@@ -33,3 +35,15 @@ def kafka():
 def topic(kafka):
     """The name of a new topic with three partitions."""
     return kafka.create_topic()
+
+
+@pytest.fixture
+def store(redis_url):
+    return Store(redis_url)
+
+
+@pytest.fixture
+def tiny_steps(monkeypatch):
+    """Makes a few events enough to spill rows and to leave cascades open between commits."""
+    monkeypatch.setattr(limits, "INLINE_BYTES", 300)
+    monkeypatch.setattr(limits, "CASCADE_STEP", 2)

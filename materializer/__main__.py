@@ -1,0 +1,3 @@
+from materializer.cli.main import main
+
+main()

@@ -1,0 +1,50 @@
+"""The entry point, and the one place where a failure becomes a message and an exit code."""
+
+import signal
+import sys
+
+import click
+
+from materializer.cli import files, logs, output, records, run, sandbox, state
+from materializer.errors import MaterializerError, Refused, Unavailable
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
+@click.version_option(package_name="materializer")
+def materializer() -> None:
+    """Keeps corrected and forgotten agent memories that way, whatever is replayed.
+
+    Exit codes: 0 fine, 1 warning, 2 critical or failed, 3 could not tell or bad usage.
+    """
+
+
+for module in (files, records, run, sandbox, state):
+    for command in module.COMMANDS:
+        materializer.add_command(command)
+
+
+def main() -> None:
+    logs.configure("warning", kafka_level="critical")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwinds, so that scratch servers are ended.
+    shared: dict[str, bool] = {}
+    try:
+        sys.exit(materializer.main(standalone_mode=False, obj=shared))
+    except click.ClickException as error:
+        error.show()
+        kind, detail, code = "usage", error.format_message(), 3
+    except click.Abort:
+        kind, detail, code = "interrupted", "interrupted", 130
+    except (MaterializerError, OSError) as error:
+        kind = (
+            "unavailable"
+            if isinstance(error, Unavailable)
+            else "refused"
+            if isinstance(error, Refused)
+            else "failed"
+        )
+        detail, code = str(error), 3 if kind == "unavailable" else 2
+        for line in f"{kind}: {detail}".splitlines():
+            output.warn(line)
+    if shared.get("json"):
+        output.print_json({"error": kind, "detail": detail})
+    sys.exit(code)

@@ -1,0 +1,114 @@
+"""Options that commands share. A flag beats a `MATERIALIZER_*` variable, which beats the TOML file."""
+
+import getpass
+import re
+import tomllib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, Final, TypeVar
+
+import click
+
+from materializer.core import limits
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_SETTINGS: Final[set[str]] = set()
+_LISTS: Final = {"topic", "member"}
+
+
+class Text(click.ParamType[str]):
+    def __init__(self, name: str, pattern: str, expectation: str) -> None:
+        self.name, self._pattern, self._expectation = name, re.compile(pattern), expectation
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if not isinstance(value, str) or not self._pattern.fullmatch(value):
+            self.fail(f"should be {self._expectation}", param, ctx)
+        return value
+
+    def split_envvar_value(self, rv: str) -> Sequence[str]:
+        return rv.replace(",", " ").split()
+
+
+NAME: Final = Text(
+    "name",
+    f"[^\ud800-\udfff]{{1,{limits.NAME_CHARACTERS}}}",
+    f"1 to {limits.NAME_CHARACTERS} characters of valid text",
+)
+TOPIC: Final = Text(
+    "topic", r"[A-Za-z0-9._-]{1,249}", "1 to 249 letters, digits, dots, dashes or underscores"
+)
+
+
+class _HomeTopic(click.ParamType[str]):
+    """Takes the first where `MATERIALIZER_TOPIC` lists all the topics of a worker."""
+
+    name = "topic"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        if ctx and ctx.get_parameter_source("topic") == click.core.ParameterSource.ENVIRONMENT:
+            value = next(iter(TOPIC.split_envvar_value(value)), "")
+        return TOPIC.convert(value, param, ctx)
+
+
+HOME_TOPIC: Final = _HomeTopic()
+REPLICA: Final = Text("name", r"[\w.:/@-]{1,128}", "1 to 128 letters, digits or any of . : / @ _ -")
+_BROKERS: Final = Text(
+    "host:port", r"[^\ud800-\udfff]*\w[^\ud800-\udfff]*", "HOST:PORT, or several with commas"
+)
+
+
+def setting(name: str, **attributes: Any) -> Callable[[F], F]:
+    """An option that can also come from the environment or the TOML file."""
+    key = name.replace("-", "_")
+    _SETTINGS.add(key)
+    return click.option(f"--{name}", envvar=f"MATERIALIZER_{key.upper()}", show_envvar=True, **attributes)
+
+
+def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
+    if path is None:
+        return
+    try:
+        table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
+        raise click.BadParameter(f"cannot read {path} as UTF-8 TOML: {error}") from None
+    values = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(values) < len(table):
+        raise click.BadParameter(f"{path} gives one setting twice, in different spellings")
+    if unknown := sorted(values.keys() - _SETTINGS):
+        raise click.BadParameter(
+            f"{path} has no use for {unknown[0]!r}. Settings: {', '.join(sorted(_SETTINGS))}"
+        )
+    for key, value in values.items():
+        items = value if key in _LISTS and isinstance(value, list) else [value]
+        if not items or not all(isinstance(item, str | int | float) for item in items):
+            raise click.BadParameter(f"{path} needs a plain value for {key!r}")
+        # A command that takes one topic takes the first, which is home.
+        takes_many = any(each.name == key and each.multiple for each in context.command.params)
+        values[key] = items if takes_many else items[0]
+    context.default_map = values
+
+
+def _note_json(context: click.Context, _: click.Parameter, wanted: bool) -> bool:
+    context.ensure_object(dict)["json"] = wanted  # So that a failure can be printed as JSON too.
+    return wanted
+
+
+config = click.option(
+    "--config",
+    type=click.Path(dir_okay=False, path_type=Path),
+    envvar="MATERIALIZER_CONFIG",
+    show_envvar=True,
+    is_eager=True,
+    expose_value=False,
+    callback=_load_config,
+    help="A TOML file of settings.",
+)
+as_json = click.option(
+    "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print one JSON object."
+)
+redis = setting("redis", required=True, metavar="URL", help="The replica's Redis, as redis://HOST:PORT/DB.")
+kafka = setting("kafka", required=True, type=_BROKERS, help="Kafka's bootstrap servers.")
+reason = click.option("--reason", required=True, type=NAME, help="Why, for the record.")
+by = click.option("--by", type=NAME, default=getpass.getuser, help="Who decided.  [default: your login]")
+files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))

@@ -1,0 +1,79 @@
+"""Printing. Users' text reaches a terminal only through `plain`."""
+
+import json
+import sys
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Final
+
+import click
+import msgspec
+
+_PROGRESS_AFTER_S: Final = 2.0
+
+
+def plain(value: object) -> str:
+    """Text with control characters spelt out, so that it can neither steer a terminal nor forge a line."""
+    text = "?" if value is None else f"{value:,}" if type(value) is int else str(value)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def to_json(value: object) -> str:
+    return json.dumps(msgspec.to_builtins(value))
+
+
+def print_json(value: object) -> None:
+    click.echo(to_json(value))
+
+
+def print_json_list(name: str, items: Iterable[object]) -> None:
+    """One object with one list in it, streamed."""
+    separator = ""
+    click.echo(f'{{"{name}": [', nl=False)
+    try:
+        for item in items:
+            click.echo(separator + to_json(item), nl=False)
+            separator = ", "
+    finally:
+        click.echo("]}")
+
+
+def print_fields(fields: Iterable[tuple[str, object]]) -> None:
+    for label, value in fields:
+        click.echo(f"{label:<12}{plain(value)}")
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = [list(headings), *[[plain(cell) for cell in row] for row in rows]]
+    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
+    for row in table:
+        click.echo("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def counts(outcomes: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {name}" for name, count in outcomes.items() if count) or "none"
+
+
+def warn(message: str) -> None:
+    click.echo(plain(message), err=True)
+
+
+class Progress:
+    """Tells stderr how a long job is going: in place on a terminal, else a line every few seconds."""
+
+    def __init__(self, doing: str) -> None:
+        self._doing = doing
+        self._is_terminal = sys.stderr.isatty()
+        self._next_at = time.monotonic() + _PROGRESS_AFTER_S
+
+    def show(self, events: int, fraction: float | None) -> None:
+        if events % 256 or time.monotonic() < self._next_at:
+            return
+        share = "" if fraction is None else f" ({min(fraction, 1):.0%})"
+        line = f"{self._doing}: {events:,} events{share}"
+        click.echo(f"{line}\x1b[K\r" if self._is_terminal else f"{line}\n", err=True, nl=False)
+        self._next_at = time.monotonic() + (0.2 if self._is_terminal else 5)
+
+    def clear(self) -> None:
+        if self._is_terminal:
+            click.echo("\x1b[K", err=True, nl=False)

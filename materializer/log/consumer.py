@@ -1,0 +1,132 @@
+"""A member of a consumer group that fetches only from the positions that it is given."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Final
+
+import structlog
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
+
+from materializer.core.places import Partition, Position
+from materializer.errors import Refused, Unavailable
+from materializer.log import clients
+
+log = structlog.get_logger()
+
+_BATCH: Final = 1000
+
+
+@dataclass
+class Fetched:
+    """Messages in log order. If `lost` or `fault` is set, they are those that came before it."""
+
+    messages: list[Message] = field(default_factory=list)
+    ends: dict[Partition, int] = field(default_factory=dict)  # Reached; past any transaction markers.
+    lost: Partition | None = None  # The log no longer has the position that was asked for.
+    fault: str | None = None  # Something may have been skipped. Start again from the stored positions.
+
+
+class GroupConsumer:
+    """After a rebalance, `assigned` has changed, `is_fetching` is false, and nothing comes until `start`."""
+
+    def __init__(self, brokers: str, group: str, topics: Sequence[str]) -> None:
+        self.assigned: list[Partition] = []
+        self.is_fetching = False
+        self._consumer = Consumer(
+            clients.settings(
+                brokers,
+                group_id=group,
+                group_protocol="classic",
+                partition_assignment_strategy="range",
+                session_timeout_ms=6000,  # The lowest that a broker allows by default. Bounds takeover.
+                heartbeat_interval_ms=500,
+                enable_auto_commit=False,
+                enable_auto_offset_store=False,
+                auto_offset_reset="error",
+                enable_partition_eof=True,
+                isolation_level="read_committed",
+                check_crcs=True,
+                queued_max_messages_kbytes=16 * 1024,  # Bounds memory whatever the backlog.
+                fetch_max_bytes=8 * 1024 * 1024,
+                fetch_queue_backoff_ms=10,
+                fetch_wait_max_ms=100,
+                topic_metadata_refresh_interval_ms=2000,
+                metadata_max_age_ms=60_000,
+            )
+        )
+        self._consumer.subscribe(
+            list(topics), on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_revoke
+        )
+
+    def _on_assign(self, _: Consumer, partitions: list[TopicPartition]) -> None:
+        # Positions are in Redis, which may be away, and a callback that raises leaves the group's offsets
+        # in force. So take nothing now, and let the loop call `start`.
+        self.assigned = sorted(Partition(each.topic, each.partition) for each in partitions)
+        self.stop()
+
+    def _on_revoke(self, *_: Any) -> None:
+        self.assigned, self.is_fetching = [], False
+
+    def start(self, positions: Mapping[Partition, Position]) -> None:
+        places = [
+            TopicPartition(*partition, position.offset, leader_epoch=_or_unknown(position.leader_epoch))
+            for partition, position in positions.items()
+        ]
+        try:
+            self._consumer.assign(places)
+            for place in places:
+                if place.leader_epoch is not None:
+                    self._consumer.seek(place)  # Unlike `assign`, this checks the epoch for truncation.
+        except KafkaException as error:
+            raise Unavailable(f"Kafka did not take the stored positions: {clients.explain(error)}") from None
+        self.is_fetching = True
+
+    def stop(self) -> None:
+        """Drop what was prefetched and fetch no more, while staying in the group."""
+        self.is_fetching = False
+        with suppress(KafkaException):  # Only a fatal error does this, and the next poll reports it.
+            self._consumer.assign([])
+
+    def fetch(self, wait_s: float) -> Fetched:
+        """Waits for the first message only. Must be called regularly, or the group expels this member."""
+        first = self._consumer.poll(wait_s)
+        fetched = Fetched()
+        if first is None:
+            return fetched
+        for message in (first, *self._consumer.consume(_BATCH - 1, 0)):
+            error = message.error()
+            if error is None:
+                fetched.messages.append(message)
+            elif not self._note(message, error, fetched):
+                break
+        return fetched if self.is_fetching else Fetched()
+
+    def _note(self, message: Message, error: KafkaError, fetched: Fetched) -> bool:
+        """Returns whether the messages after this one can be trusted to follow without a gap."""
+        topic, number = message.topic(), message.partition()
+        if error.fatal():
+            raise Refused(f"Kafka will not serve this worker: {error.str()}")
+        if topic is None or number is None or number < 0:
+            log.warning("kafka_error", detail=error.str())
+        elif error.code() == KafkaError._PARTITION_EOF:
+            fetched.ends[Partition(topic, number)] = message.offset() or 0
+        elif error.code() == KafkaError._AUTO_OFFSET_RESET:
+            fetched.lost = Partition(topic, number)
+        else:
+            fetched.fault = f"{topic}:{number}: {error.str()}"
+        return fetched.lost is None and fetched.fault is None
+
+    def report(self, positions: Mapping[Partition, Position]) -> None:
+        """Tell the group how far we are, for the sake of lag monitors. We never read it back."""
+        offsets = [TopicPartition(*partition, position.offset) for partition, position in positions.items()]
+        if offsets:
+            with suppress(KafkaException):
+                self._consumer.commit(offsets=offsets, asynchronous=True)
+
+    def close(self) -> None:
+        self._consumer.close()
+
+
+def _or_unknown(leader_epoch: int | None) -> int:
+    return -1 if leader_epoch is None else leader_epoch

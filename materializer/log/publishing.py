@@ -1,0 +1,37 @@
+"""Sends files of events to Kafka: all of them are checked before the first is sent."""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from struct import Struct
+from typing import Final
+
+from materializer.core.events import MemoryEvent
+from materializer.log import framing
+from materializer.log.producer import Sender
+
+_LENGTHS: Final = Struct(">II")
+
+
+class Spool:
+    """Encoded events in an unnamed temporary file. What is sent is what was checked, even from a pipe."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def add(self, events: Iterable[MemoryEvent]) -> None:
+        for event in events:
+            key, value = framing.key_of(event), framing.encode(event)
+            self._file.write(_LENGTHS.pack(len(key), len(value)) + key + value)
+            self.count += 1
+
+    def send(self, sender: Sender, on_progress: Callable[[int], None] = lambda _: None) -> None:
+        self._file.seek(0)
+        for sent in range(self.count):
+            key_bytes, value_bytes = _LENGTHS.unpack(self._file.read(_LENGTHS.size))
+            sender.send(self._file.read(key_bytes), self._file.read(value_bytes))
+            on_progress(sent)
+        sender.flush()

@@ -1,0 +1,40 @@
+"""Applies events that come from files, not from Kafka, through the same rules and commits."""
+
+from collections.abc import Iterable
+
+from materializer.core import limits
+from materializer.core.events import MemoryEvent
+from materializer.core.places import Partition
+from materializer.errors import BadRecord
+from materializer.replica.applier import Applier, Record
+from materializer.store import positions
+from materializer.store.connection import Connection
+
+
+def replay(
+    connection: Connection,
+    items: Iterable[tuple[str, int, MemoryEvent | BadRecord]],
+    batch_size: int = limits.COMMIT_WEIGHT,
+) -> None:
+    """Each item has its file and its number there. Returns when every cascade has finished."""
+    applier = Applier(connection, "replay")
+    [claim] = positions.claim(connection, [Partition("files", 0)])
+    batch: list[Record] = []
+    size = 0
+    for source, number, item in items:
+        batch.append(Record(claim, source, number, None, _size_of(item), item))
+        size += batch[-1].size
+        if len(batch) >= batch_size or size >= limits.COMMIT_BYTES:
+            _apply(applier, batch)
+            batch, size = [], 0
+    _apply(applier, batch)
+
+
+def _apply(applier: Applier, batch: list[Record]) -> None:
+    applier.apply(batch)
+    while applier.do_chores():
+        pass
+
+
+def _size_of(item: MemoryEvent | BadRecord) -> int:
+    return 0 if isinstance(item, BadRecord) else len(item.content or "") + 4 * len(item.embedding or ())

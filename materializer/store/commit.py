@@ -1,0 +1,115 @@
+"""The one way that state changes: outcomes, effects and positions in one checked script."""
+
+import secrets
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import Final
+
+from msgspec import msgpack, structs
+
+from materializer.core.changes import Changes
+from materializer.core.digest import DIGEST_BYTES
+from materializer.core.places import Position
+from materializer.store import keys
+from materializer.store.connection import Command, Connection, Script
+from materializer.store.positions import Claim
+from materializer.store.view import STAMP_BYTES, Stale, View
+
+_COMMIT: Final = Script("commit")
+_ERASING_COMMIT: Final = Script("commit", "allow-oom")
+_FIXED_KEYS: Final = (
+    keys.META,
+    keys.OWNERS,
+    keys.POSITIONS,
+    keys.HEARD,
+    keys.TOTALS,
+    keys.AUDIT,
+    keys.AUDIT_SIZES,
+)
+_ARGUMENTS_PER_COMMAND: Final = 2000  # Even, and well under the 8,000 values that Lua can unpack.
+
+
+class Fenced(Exception):
+    """The claim no longer holds: another worker took over, or Redis went back in time. Claim again."""
+
+
+@dataclass
+class Commit:
+    changes: Changes = field(default_factory=Changes)
+    moves: list[tuple[Claim, Position]] = field(default_factory=list)
+    outcomes: Counter[str] = field(default_factory=Counter)
+    audit_entry: bytes = b""
+    extra: list[Command] = field(default_factory=list)  # Further writes, such as quarantine entries.
+    frees_memory: bool = False  # Lets it run on a Redis that is full.
+
+
+def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: View, commit: Commit) -> None:
+    """Write all of it or none. On success the claims hold their new positions.
+
+    Raises Stale or Fenced when nothing was written. After any other error it is not known whether it was.
+    """
+    stamp = secrets.token_bytes(STAMP_BYTES)
+    changes = commit.changes
+    digest_change = changes.digest.to_bytes(DIGEST_BYTES) if changes.digest else b""
+    arguments: list[bytes | str | int] = [
+        packed_meta,
+        b"".join(view.stamps.values()),
+        digest_change,
+        commit.audit_entry,
+        audit_limit,
+        len(commit.moves),
+    ]
+    packed = [msgpack.encode(structs.replace(position, stamp=stamp)) for _, position in commit.moves]
+    for (claim, _), new in zip(commit.moves, packed, strict=True):
+        arguments += (str(claim.partition), claim.token, claim.packed, new)
+    arguments.append(len(view.ranges))
+    for checked_range in view.ranges:
+        arguments += checked_range
+    for command in (*_effects(changes, stamp), *_counts(commit), *commit.extra):
+        arguments.append(len(command))
+        arguments += command
+
+    script = _ERASING_COMMIT if commit.frees_memory else _COMMIT
+    reply = connection.run(script, [*_FIXED_KEYS, *view.stamps], arguments)
+    if reply != b"done":
+        raise Stale if reply == b"stale" else Fenced
+    for (claim, position), new in zip(commit.moves, packed, strict=True):
+        claim.position, claim.packed = position, new
+
+
+def _effects(changes: Changes, stamp: bytes) -> Iterator[Command]:
+    yield from _chunked(["UNLINK"], [keys.rows(line) for line in changes.dropped])
+    yield from _chunked(["DEL"], [keys.ROOT + id_ for id_, root in changes.roots.items() if root is None])
+    roots = [part for id_, root in changes.roots.items() if root for part in (keys.ROOT + id_, stamp + root)]
+    yield from _chunked(["MSET"], roots)
+    for line, rows in changes.rows.items():
+        yield from _chunked(["HDEL", keys.rows(line)], [key for key, row in rows.items() if row is None])
+        kept = [part for key, row in rows.items() if row is not None for part in (key, row)]
+        yield from _chunked(["HSET", keys.rows(line)], kept)
+    for index, members in changes.removed.items():
+        yield from _chunked(["ZREM", keys.index(*index)], members)
+    for index, members in changes.added.items():
+        yield from _chunked(
+            ["ZADD", keys.index(*index)], [part for member in members for part in (b"0", member)]
+        )
+    for tenant, is_open in changes.agendas.items():
+        yield ("SET", keys.agenda_stamp(tenant), stamp) if is_open else ("DEL", keys.agenda_stamp(tenant))
+        yield ("SADD" if is_open else "SREM", keys.CASCADES, tenant)
+    yield from _chunked(
+        ["ZREM", keys.EXPIRIES], [node for node, due in changes.expiries.items() if due is None]
+    )
+    due = [part for node, at in changes.expiries.items() if at is not None for part in (b"%d" % at, node)]
+    yield from _chunked(["ZADD", keys.EXPIRIES], due)
+
+
+def _counts(commit: Commit) -> Iterator[Command]:
+    for prefix, counts in (("outcome:", commit.outcomes), ("gauge:", commit.changes.gauges)):
+        for name, change in counts.items():
+            if change:
+                yield ("HINCRBY", keys.TOTALS, prefix + name, change)
+
+
+def _chunked(start: Command, arguments: Sequence[bytes]) -> Iterator[Command]:
+    for first in range(0, len(arguments), _ARGUMENTS_PER_COMMAND):
+        yield (*start, *arguments[first : first + _ARGUMENTS_PER_COMMAND])

@@ -1,0 +1,88 @@
+"""A connection to Redis that fails in the product's terms and never retries by itself."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any, Final, Self, TypeAlias
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from materializer.errors import MaterializerError, Refused, Unavailable
+
+Command: TypeAlias = Sequence[bytes | str | int]
+
+_TIMEOUT_S: Final = 5.0
+
+
+class Script:
+    def __init__(self, name: str, *flags: str) -> None:
+        # With a shebang, a Redis that is out of memory refuses the script at entry and never midway.
+        shebang = f"#!lua flags={','.join(flags)}\n" if flags else "#!lua\n"
+        self.text = shebang + (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+        self.sha = sha1(self.text.encode(), usedforsecurity=False).hexdigest()
+
+
+class Connection:
+    """Replies are Redis's own, unparsed, except for INFO. A call that raises may still have run."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            self._redis: Any = redis.Redis.from_url(
+                url,
+                protocol=2,
+                retry=Retry(NoBackoff(), 0),
+                socket_timeout=_TIMEOUT_S,
+                socket_connect_timeout=_TIMEOUT_S,
+            )
+        except ValueError:
+            # The library's message can quote the URL, and with it a password.
+            raise MaterializerError("the Redis URL should look like redis://HOST:PORT/DB") from None
+        parsers: Any = self._redis.response_callbacks
+        for command in [name for name in parsers if name.upper() != "INFO"]:
+            del parsers[command]
+        settings = self._redis.connection_pool.connection_kwargs
+        self.address: str = settings.get("path") or f"{settings.get('host')}:{settings.get('port', 6379)}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._redis.close()
+
+    def call(self, *command: bytes | str | int) -> Any:
+        with self._translated():
+            return self._redis.execute_command(*command)
+
+    def pipeline(self, commands: Iterable[Command], *, atomic: bool = False) -> list[Any]:
+        with self._translated():
+            pipeline = self._redis.pipeline(transaction=atomic)
+            for command in commands:
+                pipeline.execute_command(*command)
+            replies: list[Any] = pipeline.execute()
+            return replies
+
+    def run(self, script: Script, keys: Sequence[bytes], arguments: Command) -> Any:
+        with self._translated():
+            execute = self._redis.execute_command
+            try:
+                return execute("EVALSHA", script.sha, len(keys), *keys, *arguments)
+            except redis.exceptions.NoScriptError:
+                return execute("EVAL", script.text, len(keys), *keys, *arguments)
+
+    @contextmanager
+    def _translated(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
+            raise Refused(f"Redis at {self.address} refuses these credentials: {error}") from None
+        except redis.RedisError as error:
+            # Besides outages: out of memory, read-only after a failover, loading, busy.
+            raise Unavailable(f"Redis at {self.address} is unavailable: {error}") from None
+
+
+def fields(reply: Sequence[bytes]) -> dict[bytes, bytes]:
+    """Pair up the flat reply of HGETALL, or the body of a stream entry."""
+    return dict(zip(reply[::2], reply[1::2], strict=True))

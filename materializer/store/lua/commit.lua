@@ -1,0 +1,69 @@
+-- Applies one unit of work, if nothing that it was based on has changed.
+--
+-- Redis does not roll back a script that fails midway, so every check comes before the first write. Values
+-- are opaque strings here: Lua's numbers cannot hold a 64-bit revision or offset.
+local meta, owners, positions, heard, totals, audit, audit_sizes = unpack(KEYS, 1, 7)
+local FIRST_STAMPED, STAMP_BYTES = 8, 8
+local expected_meta, stamps, digest_change, audit_entry, audit_limit = unpack(ARGV, 1, 5)
+local call, at = redis.call, 6
+
+local function take(count)
+  at = at + count
+  return unpack(ARGV, at - count, at - 1)
+end
+
+if call('GET', meta) ~= expected_meta then return 'fenced' end
+
+local moves = {}
+for i = 1, tonumber((take(1))) do
+  local partition, token, previous, new = take(4)
+  local current = call('HGET', positions, partition) or ''
+  if current == new then return 'done' end -- A position holds its commit's stamp: this is a second run.
+  if current ~= previous or call('HGET', owners, partition) ~= token then return 'fenced' end
+  moves[partition] = new
+end
+
+local absent = string.rep('\0', STAMP_BYTES)
+for i = FIRST_STAMPED, #KEYS do
+  local from = (i - FIRST_STAMPED) * STAMP_BYTES
+  local stamp = call('GETRANGE', KEYS[i], '0', '7')
+  if (stamp == '' and absent or stamp) ~= string.sub(stamps, from + 1, from + STAMP_BYTES) then return 'stale' end
+end
+
+for i = 1, tonumber((take(1))) do
+  local key, low, high, count = take(4)
+  if call('ZLEXCOUNT', key, low, high) ~= tonumber(count) then return 'stale' end
+end
+
+while at <= #ARGV do
+  call(take(tonumber((take(1)))))
+end
+
+if digest_change ~= '' then
+  local old, new = call('HGET', totals, 'digest') or '', {}
+  for i = 1, #digest_change do
+    new[i] = bit.bxor(string.byte(old, i) or 0, string.byte(digest_change, i))
+  end
+  call('HSET', totals, 'digest', string.char(unpack(new)))
+end
+
+if audit_entry ~= '' then
+  call('XADD', audit, '*', 'deliveries', audit_entry)
+  local entries = call('RPUSH', audit_sizes, #audit_entry)
+  local size = call('HINCRBY', totals, 'audit_bytes', #audit_entry)
+  -- The newest entry always stays. A lowered limit is reached over several commits.
+  for i = 1, 256 do
+    if size <= tonumber(audit_limit) or entries == 1 then break end
+    size = call('HINCRBY', totals, 'audit_bytes', '-' .. call('LPOP', audit_sizes))
+    entries = entries - 1
+  end
+  call('XTRIM', audit, 'MAXLEN', entries)
+end
+
+local time = call('TIME')
+local now_ms = time[1] .. string.format('%03d', math.floor(time[2] / 1000))
+for partition, new in pairs(moves) do
+  call('HSET', heard, partition, now_ms)
+  call('HSET', positions, partition, new)
+end
+return 'done'

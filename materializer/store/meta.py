@@ -1,0 +1,70 @@
+"""What a store says about itself, and the checks that a Redis must pass before it is written to."""
+
+import secrets
+from typing import Final
+
+import msgspec
+
+from materializer.errors import Refused, Unavailable
+from materializer.store import keys
+from materializer.store.connection import Connection
+
+FORMAT: Final = 1
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class Meta(_Versioned):
+    """Stored as JSON, so that any release can read at least the format of any other."""
+
+    replica: str
+    audit_key: bytes  # Keys the content hashes in the audit trail.
+    shards: int = 1
+
+
+def parse(connection: Connection, packed: bytes | None) -> Meta:
+    if packed is None:
+        raise Unavailable(
+            f"Redis at {connection.address} holds no replica. "
+            "Check the URL and its database number, or start one with `materializer run`"
+        )
+    found = msgspec.json.decode(packed, type=_Versioned).format
+    if found > FORMAT:
+        raise Refused(f"the store has format {found}, and this release reads up to {FORMAT}. Upgrade it")
+    return msgspec.json.decode(packed, type=Meta)
+
+
+def load(connection: Connection) -> Meta:
+    return parse(connection, connection.call("GET", keys.META))
+
+
+def open_for_writing(connection: Connection, replica: str) -> tuple[Meta, bytes]:
+    """Create the store if there is none. Returns its `Meta`, and the packed form that commits check."""
+    _check_server(connection)
+    packed = connection.call("GET", keys.META)
+    if packed is None:
+        fresh = msgspec.json.encode(Meta(FORMAT, replica, secrets.token_bytes(32)))
+        packed = connection.call("SET", keys.META, fresh, "NX", "GET") or fresh
+    meta = parse(connection, packed)
+    if meta.replica != replica:
+        raise Refused(
+            f"Redis at {connection.address} holds replica {meta.replica!r}, not {replica!r}. "
+            "Each replica needs a Redis database of its own"
+        )
+    return meta, packed
+
+
+def _check_server(connection: Connection) -> None:
+    info = connection.call("INFO")
+    if int(str(info["redis_version"]).split(".")[0]) < 7:
+        raise Refused(
+            f"Redis at {connection.address} is version {info['redis_version']}; 7 or later is needed"
+        )
+    policy = info.get("maxmemory_policy", "noeviction")
+    if policy != "noeviction":
+        raise Refused(
+            f"Redis at {connection.address} has maxmemory-policy {policy}, so it could drop the record of a "
+            "forget. Set it to noeviction"
+        )

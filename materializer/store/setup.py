@@ -1,0 +1,19 @@
+"""What the workers were last told to read, so that `status` can notice a partition that nobody reads."""
+
+from msgspec import Struct, json
+
+from materializer.store import keys
+from materializer.store.connection import Command
+
+
+class Setup(Struct):
+    topics: dict[str, int]  # Partition counts, home topic first. Zero for a topic that does not exist.
+    members: list[str]
+
+
+def record(setup: Setup) -> Command:
+    return ("SET", keys.SETUP, json.encode(setup))
+
+
+def parse(packed: bytes | None) -> Setup | None:
+    return None if packed is None else json.decode(packed, type=Setup)

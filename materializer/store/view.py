@@ -1,0 +1,77 @@
+"""The store as one unit of work sees it, with a note of everything read."""
+
+from collections.abc import Sequence
+from itertools import chain
+from typing import Final
+
+from materializer.core.changes import Index, Line
+from materializer.core.names import TENANT_BYTES, Id
+from materializer.store import keys
+from materializer.store.connection import Command, Connection
+
+STAMP_BYTES: Final = 8
+ABSENT: Final = bytes(STAMP_BYTES)
+_KEYS_PER_CALL: Final = 2000
+
+
+class Stale(Exception):
+    """Another commit changed something that this unit of work had read. Do the work again."""
+
+
+class View:
+    """Implements `StoredState`. Each root starts with the random stamp of the commit that wrote it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+        self._ahead: dict[bytes, bytes | None] = {}
+        self.stamps: dict[bytes, bytes] = {}
+        self.ranges: list[tuple[bytes, bytes, bytes, int]] = []  # Key, bounds, and how many lay between.
+
+    def preload(self, values: dict[bytes, bytes | None]) -> None:
+        """Hand over strings that the caller has read together."""
+        self._ahead = values
+
+    def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
+        return self._stamped([keys.ROOT + id_ for id_ in ids])
+
+    def rows(self, wanted: Sequence[tuple[Line, Sequence[bytes]]]) -> list[list[bytes | None]]:
+        commands: list[Command] = []
+        for line, fields in wanted:
+            # Every change to rows restamps their root, so an old stamp after the rows vouches for them.
+            commands += [
+                ("HMGET", keys.rows(line), *fields),
+                ("GETRANGE", keys.ROOT + line[0], 0, STAMP_BYTES - 1),
+            ]
+        replies = self._connection.pipeline(commands)
+        if replies[1::2] != [self.stamps[keys.ROOT + line[0]] for line, _ in wanted]:
+            raise Stale
+        return replies[::2]
+
+    def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
+        key, low, high = keys.index(index, start[:TENANT_BYTES]), b"(" + start, b"(" + end
+        page: list[bytes] = self._connection.call("ZRANGEBYLEX", key, low, high, "LIMIT", 0, limit)
+        self.ranges.append((key, low, b"[" + page[-1] if len(page) == limit else high, len(page)))
+        return page
+
+    def has_agenda(self, tenant: Id) -> bool:
+        key = keys.agenda_stamp(tenant)
+        if key not in self.stamps:
+            self._stamped([key])
+        return self.stamps[key] != ABSENT
+
+    def tasks(self, tenant: Id, limit: int) -> list[bytes]:
+        page: list[bytes] = self._connection.call("ZRANGE", keys.index("agenda", tenant), 0, limit - 1)
+        return page
+
+    def _stamped(self, wanted: list[bytes]) -> list[bytes | None]:
+        values: list[bytes | None]
+        if self._ahead and all(key in self._ahead for key in wanted):
+            values = [self._ahead[key] for key in wanted]
+        else:
+            chunks = [
+                wanted[start : start + _KEYS_PER_CALL] for start in range(0, len(wanted), _KEYS_PER_CALL)
+            ]
+            values = list(chain.from_iterable(self._connection.call("MGET", *chunk) for chunk in chunks))
+        stamps = [value[:STAMP_BYTES] if value else ABSENT for value in values]
+        self.stamps.update(zip(wanted, stamps, strict=True))
+        return [value and value[STAMP_BYTES:] for value in values]
