@@ -1,0 +1,1 @@
+"""Benchmarks on real Apache Kafka and Redis. `scripts/benchmark` runs them."""

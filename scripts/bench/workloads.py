@@ -1,0 +1,55 @@
+"""Seeded streams of events."""
+
+import hashlib
+import random
+
+CONTENT_BYTES = 512
+
+
+def _write(rng, tenant, key, revision, parent=None, **fields):
+    content = rng.randbytes(CONTENT_BYTES // 2).hex()
+    return {
+        "kind": "write",
+        "tenant_id": tenant,
+        "workflow_id": "support",
+        "memory_key": key,
+        "operation_id": f"{key}-{revision}",
+        "event_id": rng.randbytes(16).hex(),
+        "source_region": "eu-west",
+        "writer_epoch": 1,
+        "revision": revision,
+        "content": content,
+        "content_hash": hashlib.sha256(content.encode()).hexdigest(),
+        "parent_hash": parent,
+        **fields,
+    }
+
+
+def in_order(memories, revisions, tenants=100):
+    """Every memory's first revision, then every second one, and so on: no batch has a memory twice."""
+    rng, parents = random.Random(1), [None] * memories
+    for revision in range(1, revisions + 1):
+        for number in range(memories):
+            event = _write(rng, f"tenant-{number % tenants}", f"memory-{number}", revision, parents[number])
+            parents[number] = event["content_hash"]
+            yield event
+
+
+def histories(memories, revisions, reverse):
+    """One memory's whole history after another's."""
+    rng = random.Random(2)
+    for number in range(memories):
+        history, parent = [], None
+        for revision in range(1, revisions + 1):
+            history.append(_write(rng, "tenant", f"memory-{number}", revision, parent))
+            parent = history[-1]["content_hash"]
+        yield from reversed(history) if reverse else history
+
+
+def derived(count, fan_out):
+    """A root, and `count` memories that each cite the root or an earlier one of them."""
+    rng = random.Random(3)
+    yield _write(rng, "tenant", "memory-0", 1)
+    for number in range(1, count + 1):
+        source = {"workflow_id": "support", "memory_key": f"memory-{(number - 1) // fan_out}", "revision": 1}
+        yield _write(rng, "tenant", f"memory-{number}", 1, sources=[source])
