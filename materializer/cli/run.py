@@ -81,6 +81,8 @@ def run(
         # A batch allocates far more than the default threshold, and almost none of it is cyclic.
         gc.freeze()
         gc.set_threshold(100_000)
+        # Freeing one large block makes glibc keep that much, where it would unmap it after every batch.
+        bytes(16 * _MIB)
         try:
             worker.run(should_stop)
         except Refused as error:

@@ -49,9 +49,10 @@ def _alive_until(lineage: Lineage, revision: int, row: Revision, content_hash: b
         return -FOREVER
     version = row.versions.get(content_hash)
     if version is not None:
-        if version.standing == TAINTED or (revision, content_hash) not in lineage.state.heads:
+        head = lineage.state.heads.get((revision, content_hash))
+        if head is None or version.standing == TAINTED:
             return -FOREVER
-        return FOREVER if version.expires_at is None else version.expires_at
+        return FOREVER if head.expires_at is None else head.expires_at
     if content_hash not in row.pending:
         return FOREVER  # An embedding that came before its write.
     # Any one of these might be the only one to join.

@@ -8,7 +8,7 @@ from materializer.core import bodies, invalidation, joining, limits, provenance
 from materializer.core.agenda import RELEASE
 from materializer.core.events import LONG_MAX
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, operation_key, revision_key
+from materializer.core.lineage import Lineage, operation_key
 from materializer.core.records import JOINED, RETRY, TAINTED, WAITING, Pending, Revision, Write
 
 _READ_AHEAD: Final = 256
@@ -93,6 +93,6 @@ def _set_status(ledger: Ledger, lineage: Lineage, revision: int, pending: Pendin
 
 def _read_ahead(lineage: Lineage, first: int) -> None:
     revisions = range(first, min(first + min(_READ_AHEAD, lineage.state.pending), LONG_MAX) + 1)
-    lineage.prefetch(map(revision_key, revisions))
+    lineage.prefetch_revisions(revisions)
     copies = [copies for revision in revisions for copies in lineage.revision(revision).pending.values()]
     lineage.prefetch([operation_key(pending.write.operation) for each in copies for pending in each])

@@ -21,12 +21,16 @@ def close(ledger: Ledger) -> Changes:
         spilled_before = len(changes.rows)
         for lineage in ledger.lineages.get(id_, {}).values():
             heads.choose_winner(lineage)
-            lineage.write_to(changes, limits.INLINE_BYTES // len(memory.generations))
+            if lineage.has_open_rows or lineage.state.rows is None:
+                lineage.write_to(changes)
         _recount(changes, id_, memory)
 
         before = ledger.packed[id_]
         is_empty = not (memory.generations or memory.forgotten_through or memory.cited_through)
         after = None if is_empty else pack(memory)
+        if after is not None and len(after) > limits.INLINE_BYTES:
+            _spill(changes, id_, memory)
+            after = pack(memory)
         # A root is rewritten with its rows, because a commit checks only roots for interference.
         if after != before or len(changes.rows) != spilled_before:
             changes.roots[id_] = after
@@ -40,6 +44,12 @@ def close(ledger: Ledger) -> Changes:
             changes.added["agenda", tenant], changes.removed["agenda", tenant] = added, removed
             changes.agendas[tenant] = agenda.is_open
     return changes
+
+
+def _spill(changes: Changes, id_: Id, memory: Memory) -> None:
+    for generation, state in memory.generations.items():
+        if state.rows:
+            changes.rows[id_, generation], state.rows = dict(state.rows), None
 
 
 def _recount(changes: Changes, id_: Id, memory: Memory) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from heapq import heapify, heappop, heappush
 from typing import Final
 
-from materializer.core.lineage import Lineage, revision_key
+from materializer.core.lineage import Lineage
 from materializer.core.records import Head, Ref, Version
 
 _READ_AHEAD: Final = 256
@@ -87,7 +87,7 @@ def _descend(lineage: Lineage, frontier: dict[Ref, int], lowest: int) -> Iterato
         negated, content_hash = heappop(order)
         revision = -negated
         if not lineage.is_fetched(revision):
-            lineage.prefetch(map(revision_key, range(max(lowest, revision - _READ_AHEAD), revision + 1)))
+            lineage.prefetch_revisions(range(max(lowest, revision - _READ_AHEAD), revision + 1))
         version = lineage.revision(revision).versions[content_hash]
         mask = frontier.pop((revision, content_hash))
         for parent in version.parents:

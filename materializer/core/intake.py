@@ -2,14 +2,37 @@
 
 from collections.abc import Sequence
 from struct import pack
-from typing import Final, Literal, NamedTuple, TypeAlias, cast, get_args
+from typing import Final, Literal, TypeAlias, cast, get_args
 
-from materializer.core import bodies, buffering, forgetting, invalidation, joining, limits, names, provenance
+from msgspec import Struct
+
+from materializer.core import (
+    bodies,
+    buffering,
+    extending,
+    forgetting,
+    invalidation,
+    joining,
+    limits,
+    names,
+    provenance,
+)
+from materializer.core.changes import Line
 from materializer.core.events import MemoryEvent
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, operation_key, revision_key
+from materializer.core.lineage import Lineage, operation_key, revision_keys
 from materializer.core.names import MEMORY_BYTES, Id, Node
-from materializer.core.records import CONTENT, EMBEDDING, FENCED, FOREVER, JOINED, TAINTED, Operation, Write
+from materializer.core.records import (
+    CONTENT,
+    EMBEDDING,
+    FENCED,
+    FINGERPRINT_BYTES,
+    FOREVER,
+    JOINED,
+    TAINTED,
+    Operation,
+    Write,
+)
 
 Outcome: TypeAlias = Literal[
     "applied", "archived", "buffered", "conflict", "duplicate", "rejected", "quarantined"
@@ -17,11 +40,10 @@ Outcome: TypeAlias = Literal[
 OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
 _Label: TypeAlias = tuple[Outcome, str]
 
-_FINGERPRINT_BYTES: Final = 8
 _FINGERPRINTS: Final = 16  # Per operation. One that delivers more contents than this is broken anyway.
 
 
-class Verdict(NamedTuple):
+class Verdict(Struct, gc=False):
     outcome: Outcome
     reason: str
     old_revision: int = 0  # The highest joined revision of the event's generation, before and after.
@@ -32,18 +54,21 @@ def prefetch(ledger: Ledger, events: Sequence[MemoryEvent], ids: Sequence[Id]) -
     """Load what most of these events will need, in two round trips. Only speed depends on it."""
     sources = [source for event in events if event.sources for source in _sources_of(event)]
     ledger.prefetch([*ids, *[source[:MEMORY_BYTES] for source in sources]])
-    wanted: dict[Lineage, list[bytes]] = {}
+    spilled: dict[Line, list[MemoryEvent]] = {}
     for event, id_ in zip(events, ids, strict=True):
         state = ledger.memory(id_).generations.get(event.generation or 1)
         if state is not None and state.rows is None:
-            revisions = [*event.invalidates, *[merge.revision for merge in event.merges]]
-            if event.revision is not None:
-                revisions += range(event.revision - 1, event.revision + 2)
-            keys = wanted.setdefault(cast(Lineage, ledger.lineage(id_, event.generation or 1)), [])
-            keys += map(revision_key, revisions)
-            keys.append(operation_key(names.operation_digest(event.kind, event.operation_id)))
-    ledger.prefetch_rows(wanted)
+            spilled.setdefault((id_, event.generation or 1), []).append(event)
+    ledger.prefetch_rows({cast(Lineage, ledger.lineage(*line)): _keys_of(spilled[line]) for line in spilled})
     provenance.prefetch(ledger, sources)
+
+
+def _keys_of(events: list[MemoryEvent]) -> list[bytes]:
+    revisions = {event.revision + near for event in events if event.revision for near in (-1, 0, 1)}
+    revisions.update([revision for event in events for revision in event.invalidates])
+    revisions.update([merge.revision for event in events for merge in event.merges])
+    operations = [names.operation_digest(event.kind, event.operation_id) for event in events]
+    return [*revision_keys(revisions), *map(operation_key, operations)]
 
 
 def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
@@ -65,6 +90,8 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
         lineage.memory.names = _names_of(event)
     old_revision = lineage.state.top
     if event.kind == "write":
+        if is_live and extending.extend(lineage, event):
+            return Verdict("applied", "joined", old_revision, old_revision + 1)
         outcome, reason = _write(ledger, lineage, event, is_live)
     elif event.kind == "index":
         outcome, reason = _index(ledger, lineage, event, is_live)
@@ -149,7 +176,7 @@ def _index(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
 
 def _note_content(operation: Operation, content_hash: bytes) -> bool:
     """Returns whether the operation has delivered this content before."""
-    fingerprint = content_hash[:_FINGERPRINT_BYTES]
+    fingerprint = content_hash[:FINGERPRINT_BYTES]
     if fingerprint in operation.contents:
         return True
     if len(operation.contents) < _FINGERPRINTS:

@@ -4,13 +4,13 @@ from collections.abc import Iterable
 
 from materializer.core import digest, provenance
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, revision_key
+from materializer.core.lineage import Lineage
 from materializer.core.records import Revision, Write
 
 
 def void(ledger: Ledger, lineage: Lineage, revisions: list[int]) -> bool:
     """Apply an `invalidate` event. Returns whether it said anything new."""
-    lineage.prefetch(map(revision_key, revisions))
+    lineage.prefetch_revisions(revisions)
     is_news = False
     for revision in revisions:
         row = lineage.revision(revision)
@@ -29,7 +29,7 @@ def void(ledger: Ledger, lineage: Lineage, revisions: list[int]) -> bool:
 def correct(ledger: Ledger, lineage: Lineage, revisions: Iterable[int]) -> None:
     """Invalidate revisions on the word of joined writes."""
     left = list(revisions)
-    lineage.prefetch(map(revision_key, left))
+    lineage.prefetch_revisions(left)
     while left:
         revision = left.pop()
         row = lineage.revision(revision)
@@ -62,7 +62,7 @@ def _condemn(lineage: Lineage, revision: int, row: Revision) -> list[int]:
 
 def count_doubts(ledger: Ledger, lineage: Lineage, write: Write, change: int) -> None:
     """Count a write in (+1) when it starts to wait, and out (-1) when it stops."""
-    lineage.prefetch(map(revision_key, write.invalidates))
+    lineage.prefetch_revisions(write.invalidates)
     for revision in write.invalidates:
         row = lineage.revision(revision)
         if count := row.doubts.pop(write.writer_epoch, 0) + change:

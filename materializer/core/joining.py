@@ -84,7 +84,6 @@ def join(
     version = row.versions.get(write.content_hash)
     if version is None:
         version = row.versions[write.content_hash] = Version(write.writer_epoch, {write.operation}, parents)
-        version.scope, version.expires_at = write.scope, write.expires_at
         _add_head(lineage, ref, version, write)
     else:
         _pool(lineage, ref, version, write, parents)
@@ -125,7 +124,7 @@ def join(
 
 def _add_head(lineage: Lineage, ref: Ref, version: Version, write: Write) -> None:
     heads = lineage.state.heads
-    head = heads[ref] = Head(write.writer_epoch, write.expires_at)
+    head = heads[ref] = Head(write.writer_epoch, write.expires_at, write.scope)
     extended = heads.get(version.parents[0]) if len(version.parents) == 1 else None
     if extended is None or write.baseline:
         lineage.reshaped = True
@@ -140,16 +139,16 @@ def _pool(lineage: Lineage, ref: Ref, version: Version, write: Write, parents: t
     """Add another write of the same version to it."""
     version.operations.add(write.operation)
     version.writer_epoch = min(version.writer_epoch, write.writer_epoch)
-    if write.expires_at is not None and (version.expires_at is None or write.expires_at < version.expires_at):
-        version.expires_at = write.expires_at
-    if write.scope is not None and (version.scope is None or write.scope < version.scope):
-        version.scope = write.scope
     if new_parents := set(parents).difference(version.parents):
         version.parents += tuple(new_parents)
     if new_parents or not set(write.invalidates).issubset(version.invalidates):
         lineage.reshaped = True
     if head := lineage.state.heads.get(ref):
-        head.writer_epoch, head.expires_at = version.writer_epoch, version.expires_at
+        head.writer_epoch = version.writer_epoch
+        if write.expires_at is not None and (head.expires_at is None or write.expires_at < head.expires_at):
+            head.expires_at = write.expires_at
+        if write.scope is not None and (head.scope is None or write.scope < head.scope):
+            head.scope = write.scope
 
 
 def _follow(ledger: Ledger, lineage: Lineage, ref: Ref) -> None:

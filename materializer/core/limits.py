@@ -22,10 +22,10 @@ BUFFERED_PER_REVISION = 10_000
 OPEN_GENERATIONS = 1024  # Of one memory: the live one and those that wait for its forget.
 
 # One commit, so that no call holds Redis for long. Work past these goes into the next commit.
-COMMIT_WEIGHT = 1000  # An event weighs 1, plus 1 for each source, merge and invalidated revision.
+COMMIT_WEIGHT = 500  # An event weighs 1, plus 1 for each source, merge and invalidated revision.
 COMMIT_BYTES = 2 * 1024 * 1024
 CASCADE_STEP = 1000  # Memories and revisions that one step of a cascade visits.
-INLINE_BYTES = 4096  # Of a memory's rows inside its root record. Past this they get a hash of their own.
+INLINE_BYTES = 4096  # Of a memory's root record. Past this its rows move to a hash of their own.
 
 # One read. While a cascade is open it checks this many cited revisions itself, then says `unproven`.
 READ_WALK = 4096

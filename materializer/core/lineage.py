@@ -10,7 +10,7 @@ from typing import Any, Final, TypeVar
 
 from msgspec import msgpack
 
-from materializer.core import names
+from materializer.core import names, slots
 from materializer.core.changes import Changes, Line, StoredState
 from materializer.core.names import Id, Node
 from materializer.core.records import Memory, Operation, Revision
@@ -25,6 +25,7 @@ _NOTHING: Final = pack([])  # Unpacks as any row with only defaults.
 _EMPTY: Final = {_NOTHING, pack(Revision()), pack(Operation())}
 
 _tagged: Final = Struct(">cQ").pack
+body_key: Final = Struct(">BQ32s").pack  # Of a part, a revision and a content hash.
 _BASELINES: Final = b"B"
 _RETRIES: Final = b"R"
 
@@ -33,21 +34,29 @@ def revision_key(revision: int) -> bytes:
     return _tagged(b"r", revision)
 
 
+def page_key(revision: int) -> bytes:
+    return _tagged(b"p", revision // slots.PER_PAGE)
+
+
+def revision_keys(revisions: Iterable[int]) -> list[bytes]:
+    """Every row that opening these revisions can take."""
+    wanted = set(revisions)
+    pages = {max(0, revision - back) // slots.PER_PAGE for revision in wanted for back in (0, 1)}
+    return [*[_tagged(b"r", revision) for revision in wanted], *[_tagged(b"p", page) for page in pages]]
+
+
 def operation_key(operation: bytes) -> bytes:
     return b"o" + operation
-
-
-def body_key(part: int, revision: int, content_hash: bytes) -> bytes:
-    return _tagged(b"%d" % part, revision) + content_hash
 
 
 class Lineage:
     """Rows that it returns are changed in place. `write_to` finds out which ones were."""
 
     __slots__ = (
-        "_bodies",
+        "_changed",
         "_open",
         "_packed",
+        "_revisions",
         "_stored",
         "generation",
         "id",
@@ -63,21 +72,37 @@ class Lineage:
         self.state = state = memory.generations[generation]
         self.reshaped = False  # Ancestry changed in a way that the heads' corrections do not reflect.
         self._stored = stored
-        # All rows when inline. When spilled, those fetched so far, with b"" for an absent one.
+        # All rows when inline. When spilled, those known so far, with b"" for an absent one.
         self._packed: dict[bytes, bytes] = {} if state.rows is None else state.rows
+        self._changed: dict[bytes, bytes | None] = {}  # When spilled.
+        self._revisions: dict[int, Revision] = {}
         self._open: dict[bytes, Any] = {}
-        self._bodies: dict[bytes, bytes | None] = {}
 
     @property
     def line(self) -> Line:
         return self.id, self.generation
 
+    @property
+    def has_open_rows(self) -> bool:
+        """If so, their packed forms may be out of date until `write_to`."""
+        return bool(self._revisions or self._open)
+
     def node(self, revision: int) -> Node:
         return names.node(self.id, self.generation, revision)
 
     def revision(self, revision: int) -> Revision:
-        key = _tagged(b"r", revision)
-        return self._open.get(key) or self._row(key, _REVISION)
+        row = self._revisions.get(revision)
+        if row is None:
+            if not self.is_fetched(revision):
+                self.prefetch_revisions([revision])
+            if packed := self._packed.get(_tagged(b"r", revision)):
+                row = _REVISION.decode(packed)
+            elif revision <= self.state.top and (slot := self.slot(revision))[0]:
+                row = slots.unpack(revision, slot, slots.content_hash(self.slot(revision - 1)))
+            else:
+                row = Revision()
+            self._revisions[revision] = row
+        return row
 
     def operation(self, operation: bytes) -> Operation:
         key = b"o" + operation
@@ -93,56 +118,72 @@ class Lineage:
 
     def body(self, part: int, revision: int, content_hash: bytes) -> bytes | None:
         """A stored body. It is held with a leading byte, so that empty content differs from none."""
-        key = body_key(part, revision, content_hash)
-        held = self._bodies[key] if key in self._bodies else self._fetch(key)
+        held = self.packed(body_key(part, revision, content_hash))
         return held[1:] if held else None
 
     def put_body(self, part: int, revision: int, content_hash: bytes, body: bytes | None) -> None:
-        self._bodies[body_key(part, revision, content_hash)] = None if body is None else b"=" + body
+        self.put(body_key(part, revision, content_hash), None if body is None else b"=" + body)
+
+    def slot(self, revision: int) -> bytes:
+        return slots.get(self.packed(page_key(revision)), revision)
+
+    def packed(self, key: bytes) -> bytes | None:
+        if self.state.rows is None and key not in self._packed:
+            self.prefetch([key])
+        return self._packed.get(key)
+
+    def put(self, key: bytes, packed: bytes | None) -> None:
+        if self.state.rows is None:
+            self._packed[key] = packed or b""
+            self._changed[key] = packed
+        elif packed is None:
+            self._packed.pop(key, None)
+        else:
+            self._packed[key] = packed
 
     def unfetched(self, keys: Iterable[bytes]) -> list[bytes]:
-        return [] if self.state.rows is not None else [key for key in keys if key not in self._packed]
+        return [] if self.state.rows is not None else list(set(keys).difference(self._packed))
 
     def take(self, keys: Iterable[bytes], rows: Iterable[bytes | None]) -> None:
-        self._packed.update((key, row or b"") for key, row in zip(keys, rows, strict=True))
+        self._packed.update(zip(keys, [row or b"" for row in rows], strict=True))
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         """Fetch several rows in one round trip. Only speed depends on it."""
         if wanted := self.unfetched(keys):
             self.take(wanted, self._stored.rows([(self.line, wanted)])[0])
 
+    def prefetch_revisions(self, revisions: Iterable[int]) -> None:
+        if self.state.rows is None:
+            self.prefetch(revision_keys(revisions))
+
     def is_fetched(self, revision: int) -> bool:
         return self.state.rows is not None or _tagged(b"r", revision) in self._packed
 
-    def _fetch(self, key: bytes) -> bytes | None:
-        if self.state.rows is None and key not in self._packed:
-            self.prefetch([key])
-        return self._packed.get(key)
-
     def _row(self, key: bytes, decoder: msgpack.Decoder[T]) -> T:
-        row: T = self._open.setdefault(key, decoder.decode(self._fetch(key) or _NOTHING))
+        row: T = self._open.setdefault(key, decoder.decode(self.packed(key) or _NOTHING))
         return row
 
-    def write_to(self, changes: Changes, inline_bytes: int) -> None:
-        """Pack the changed rows: into the summary if all rows fit `inline_bytes`, else into `changes`."""
-        packed, changed = self._packed, self._bodies
+    def write_to(self, changes: Changes) -> None:
+        """Pack the changed rows: into the summary if they are inline, else into `changes`."""
+        for revision in sorted(self._revisions):  # Ascending, because a slot builds on the one before it.
+            self._pack_revision(revision, self._revisions[revision])
         for key, row in self._open.items():
-            new = pack(row)
-            if new in _EMPTY:
-                if packed.get(key):
-                    changed[key] = None
-            elif new != packed.get(key):
-                changed[key] = new
-        if not changed:
-            return
-        if self.state.rows is None:
-            changes.rows[self.line] = changed
-            return
-        for key, value in changed.items():
-            if value is None:
-                packed.pop(key, None)
-            else:
-                packed[key] = value
-        if sum(map(len, packed.values())) + 16 * len(packed) > inline_bytes:
-            changes.rows[self.line] = dict(packed)
-            self.state.rows = None
+            self._put_if_changed(key, pack(row))
+        if self._changed:
+            changes.rows[self.line] = self._changed
+
+    def _pack_revision(self, revision: int, row: Revision) -> None:
+        is_plain = False
+        if row.versions:
+            slot = slots.pack(revision, row, slots.content_hash(self.slot(revision - 1)))
+            if slot != self.slot(revision):
+                self.put(page_key(revision), slots.put(self.packed(page_key(revision)), revision, slot))
+            is_plain = bool(slot[0])
+        self._put_if_changed(_tagged(b"r", revision), _NOTHING if is_plain else pack(row))
+
+    def _put_if_changed(self, key: bytes, new: bytes) -> None:
+        if new in _EMPTY:
+            if self._packed.get(key):
+                self.put(key, None)
+        elif new != self._packed.get(key):
+            self.put(key, new)

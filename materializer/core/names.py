@@ -5,6 +5,7 @@ An ID extends its owner's: a memory's starts with its workflow's, which starts w
 to one owner is therefore one range.
 """
 
+from collections.abc import Callable
 from functools import lru_cache
 from hashlib import blake2b
 from struct import Struct
@@ -16,15 +17,32 @@ Node: TypeAlias = bytes
 TENANT_BYTES = 12
 WORKFLOW_BYTES = 24
 MEMORY_BYTES = 36
+OPERATION_BYTES = 12
 _NODE = Struct(f">{MEMORY_BYTES}sQQ")
 NODE_BYTES = _NODE.size
 
 
+def hasher(size: int, key: bytes = b"") -> Callable[[bytes], bytes]:
+    """A BLAKE2b function. Copying a prepared state takes half the time of setting one up."""
+    fresh = blake2b(digest_size=size, key=key).copy
+
+    def digest(data: bytes) -> bytes:
+        state = fresh()
+        state.update(data)
+        return state.digest()
+
+    return digest
+
+
+_name_digest = hasher(TENANT_BYTES)
+_operation_digest = hasher(OPERATION_BYTES)
+
+
 def _extend(owner: Id, name: str) -> Id:
-    return owner + blake2b(owner + name.encode(), digest_size=TENANT_BYTES).digest()
+    return owner + _name_digest(owner + name.encode())
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16_384)
 def _owner_id(tenant: str, workflow: str | None) -> Id:
     tenant_id = _extend(b"", tenant)
     return tenant_id if workflow is None else _extend(tenant_id, workflow)
@@ -42,7 +60,7 @@ def owners_of(id_: Id) -> tuple[Id, Id]:
 
 
 def operation_digest(kind: str, operation_id: str) -> bytes:
-    return blake2b(f"{kind}:{operation_id}".encode(), digest_size=16).digest()
+    return _operation_digest(f"{kind}:{operation_id}".encode())
 
 
 def node(memory: Id, generation: int, revision: int) -> Node:

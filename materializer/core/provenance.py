@@ -10,7 +10,7 @@ from collections.abc import Collection
 from materializer.core import bodies, names
 from materializer.core.agenda import ASSESS, REVIEW
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, revision_key
+from materializer.core.lineage import Lineage, revision_keys
 from materializer.core.names import MEMORY_BYTES, Node
 from materializer.core.records import PROVEN, TAINTED, UNPROVEN, Revision, Version
 
@@ -36,11 +36,11 @@ def standing_of(ledger: Ledger, source: Node) -> int:
 
 def prefetch(ledger: Ledger, nodes: Collection[Node]) -> None:
     ledger.prefetch([node[:MEMORY_BYTES] for node in nodes])
-    wanted: dict[Lineage, list[bytes]] = {}
+    wanted: dict[Lineage, list[int]] = {}
     for id_, generation, revision in map(names.split_node, nodes):
-        if lineage := ledger.lineage(id_, generation):
-            wanted.setdefault(lineage, []).append(revision_key(revision))
-    ledger.prefetch_rows(wanted)
+        if (lineage := ledger.lineage(id_, generation)) and not lineage.is_fetched(revision):
+            wanted.setdefault(lineage, []).append(revision)
+    ledger.prefetch_rows({lineage: revision_keys(revisions) for lineage, revisions in wanted.items()})
 
 
 def cite(ledger: Ledger, lineage: Lineage, revision: int, sources: Collection[Node]) -> int:

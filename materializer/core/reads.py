@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 
 from materializer.core import limits, names, provenance
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, body_key, revision_key
+from materializer.core.lineage import Lineage, body_key, revision_keys
 from materializer.core.names import TENANT_BYTES, Node
 from materializer.core.records import CONTENT, FOREVER, PROVEN, TAINTED, UNPROVEN, Version
 
@@ -54,7 +54,7 @@ def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
     if winner is None:
         return Read(tenant, workflow, key, "conflicted", generation, heads)
     revision, content_hash = winner
-    lineage.prefetch([revision_key(revision), body_key(CONTENT, *winner)])
+    lineage.prefetch([*revision_keys([revision]), body_key(CONTENT, *winner)])
     row = lineage.revision(revision)
     version = row.versions[content_hash]
     if row.invalid or row.withheld:
@@ -65,12 +65,12 @@ def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
             tenant, workflow, key, "tainted" if standing == TAINTED else "unproven", generation, heads
         )
     # No content here means that a worker whose clock is ahead of ours has erased it.
-    content = lineage.body(CONTENT, *winner)
-    if content is None or (version.expires_at is not None and version.expires_at <= ledger.now_ms):
+    content, head = lineage.body(CONTENT, *winner), lineage.state.heads[winner]
+    if content is None or (head.expires_at is not None and head.expires_at <= ledger.now_ms):
         return Read(tenant, workflow, key, "expired", generation, heads)
     text = content.decode()
     return Read(
-        tenant, workflow, key, "current", generation, heads, revision, text, version.scope, version.expires_at
+        tenant, workflow, key, "current", generation, heads, revision, text, head.scope, head.expires_at
     )
 
 
@@ -114,7 +114,7 @@ def _step(ledger: Ledger, node: Node) -> tuple[list[Node], bool]:
     if lineage.state.covers:
         baselines = lineage.baselines()
         above = baselines[bisect_right(baselines, revision) :]
-        lineage.prefetch(map(revision_key, above))
+        lineage.prefetch_revisions(above)
         versions += [
             each for higher in above for each in lineage.revision(higher).versions.values() if each.baseline
         ]

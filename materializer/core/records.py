@@ -14,6 +14,7 @@ Ref: TypeAlias = tuple[int, bytes]
 """Names a version within a generation: its revision and content hash."""
 
 FOREVER: Final = LONG_MAX
+FINGERPRINT_BYTES: Final = 8
 
 # How far provenance can be trusted. The worst standing among its sources is a version's own.
 PROVEN: Final = 0
@@ -67,11 +68,9 @@ class Version(Record):
     # The highest epoch among its writes that name no parent. A version that later joins one revision
     # below, at that epoch or under it, becomes a parent.
     adopts_through: int = -1
-    scope: str | None = None
     standing: int = PROVEN
     sources: tuple[Node, ...] = ()
     invalidates: tuple[int, ...] = ()
-    expires_at: int | None = None
     baseline: bool = False
 
 
@@ -102,6 +101,7 @@ class Operation(Record):
 class Head(Record):
     writer_epoch: int
     expires_at: int | None = None
+    scope: str | None = None
     # In a fork: what its history invalidated, less some of what every head's history did.
     corrections: set[int] = set()
 

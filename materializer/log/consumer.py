@@ -14,7 +14,7 @@ from materializer.log import clients
 
 log = structlog.get_logger()
 
-_BATCH: Final = 1000
+_BATCH: Final = 4000
 
 
 @dataclass

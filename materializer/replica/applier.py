@@ -2,10 +2,12 @@
 
 import random
 import time
-from collections.abc import Callable, Iterator, Sequence
-from typing import Final, NamedTuple
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
+from typing import Final
 
-from msgspec import structs
+from msgspec import Struct, structs
 
 from materializer.core import cascade, closing, intake, limits, names
 from materializer.core.events import MemoryEvent
@@ -13,7 +15,7 @@ from materializer.core.ledger import Ledger
 from materializer.errors import BadRecord
 from materializer.store import audit, chores, commit, meta, quarantine
 from materializer.store.commit import Commit
-from materializer.store.connection import Connection
+from materializer.store.connection import Connection, Meanwhile
 from materializer.store.positions import Claim
 from materializer.store.reader import now_ms
 from materializer.store.view import Stale, View
@@ -24,7 +26,7 @@ _RULE_DETAILS: Final = {
 }
 
 
-class Record(NamedTuple):
+class Record(Struct, gc=False):
     """One record of a partition, or one line of a file."""
 
     claim: Claim
@@ -52,15 +54,22 @@ class Applier:
         self._auditor = audit.Auditor(self.meta.audit_key)
         self._chore_steps = limits.CASCADE_STEP
 
-    def apply(self, records: Sequence[Record]) -> None:
-        """Commit the records in order, in as many commits as their size calls for."""
-        for batch in _batches(records):
-            self._apply_contended(batch, limits.CASCADE_STEP)
+    def apply(self, records: Iterable[Record]) -> None:
+        """Commit the records in order, in as many commits as their size calls for.
 
-    def _apply_contended(self, batch: Sequence[Record], steps: int) -> None:
+        The next batch is drawn while Redis commits the last, so an iterator that decodes costs no wait.
+        """
+        batches = _batches(records)
+        ready = deque(islice(batches, 1))
+        while ready:
+            self._apply_contended(
+                ready.popleft(), limits.CASCADE_STEP, lambda: ready.extend(islice(batches, 1))
+            )
+
+    def _apply_contended(self, batch: Sequence[Record], steps: int, meanwhile: Meanwhile = None) -> None:
         while True:
             try:
-                self._commit_batch(batch, steps)
+                self._commit_batch(batch, steps, meanwhile)
                 return
             except Stale:
                 # Another worker touches the same records. Less work fits between its commits.
@@ -70,15 +79,16 @@ class Applier:
                     self._apply_contended(batch[:half], steps)
                     batch = batch[half:]
 
-    def _commit_batch(self, batch: Sequence[Record], steps: int) -> None:
+    def _commit_batch(self, batch: Sequence[Record], steps: int, meanwhile: Meanwhile) -> None:
         view = View(self._connection)
         ledger = Ledger(view, self._clock(), steps)
-        events = [record.item for record in batch if isinstance(record.item, MemoryEvent)]
+        events = [record.item for record in batch if not isinstance(record.item, BadRecord)]
         ids = [names.id_of(event.tenant_id, event.workflow_id, event.memory_key) for event in events]
         intake.prefetch(ledger, events, ids)
 
-        work, deliveries, next_id = Commit(), [], iter(ids).__next__
-        for _, source, offset, _, _, item in batch:
+        work, deliveries, next_id = Commit(meanwhile=meanwhile), [], iter(ids).__next__
+        for record in batch:
+            source, offset, item = record.source, record.offset, record.item
             if isinstance(item, BadRecord):
                 delivery = audit.Delivery(source, offset, "quarantined", item.cause)
             else:
@@ -126,11 +136,15 @@ class Applier:
         commit.submit(self._connection, self._packed_meta, self._audit_limit_bytes, view, work)
 
 
-def _batches(records: Sequence[Record]) -> Iterator[Sequence[Record]]:
-    start = weight = size = 0
-    for end, record in enumerate(records, 1):
-        weight += record.item.weight if isinstance(record.item, MemoryEvent) else 1
+def _batches(records: Iterable[Record]) -> Iterator[Sequence[Record]]:
+    batch: list[Record] = []
+    weight = size = 0
+    for record in records:
+        batch.append(record)
+        weight += 1 if isinstance(record.item, BadRecord) else record.item.weight
         size += record.size
-        if weight >= limits.COMMIT_WEIGHT or size >= limits.COMMIT_BYTES or end == len(records):
-            yield records[start:end]
-            start, weight, size = end, 0, 0
+        if weight >= limits.COMMIT_WEIGHT or size >= limits.COMMIT_BYTES:
+            yield batch
+            batch, weight, size = [], 0, 0
+    if batch:
+        yield batch

@@ -1,7 +1,7 @@
 """A worker's hold on its partitions, from one claim until the next rebalance or failure."""
 
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import structlog
 from msgspec import structs
@@ -31,10 +31,13 @@ class Tenure:
         return {partition: claim.position for partition, claim in self._claims.items()}
 
     def apply(self, fetched: Fetched) -> None:
+        self.applier.apply(self._decode(fetched))
+        self._ends.update(fetched.ends)
+
+    def _decode(self, fetched: Fetched) -> Iterator[Record]:
         claims: dict[tuple[object, object], tuple[Claim, str]] = {
             partition: (claim, str(partition)) for partition, claim in self._claims.items()
         }
-        records = []
         for message in fetched.messages:
             claim, source = claims[message.topic(), message.partition()]
             offset, value = message.offset() or 0, message.value()
@@ -45,9 +48,7 @@ class Tenure:
             except BadRecord as fault:
                 log.warning("quarantined", source=source, offset=offset, cause=fault.cause, field=fault.field)
                 record = Record(claim, source, offset, message.leader_epoch(), 0, fault.with_traceback(None))
-            records.append(record)
-        self.applier.apply(records)
-        self._ends.update(fetched.ends)
+            yield record
 
     def heartbeat(self, log_ends: Mapping[Partition, int], extra: list[Command]) -> None:
         """Commit every position again. That shows we are alive, and finds out if Redis went back in time."""

@@ -1,13 +1,13 @@
 """The audit trail: what became of every delivery. It holds names and keyed hashes, never content."""
 
 from collections.abc import Iterator
-from hashlib import blake2b
 from typing import Final
 
 from msgspec import Struct, msgpack
 
 from materializer.core.events import MemoryEvent
 from materializer.core.intake import Verdict
+from materializer.core.names import hasher
 from materializer.store import keys, streams
 from materializer.store.connection import Connection
 
@@ -46,18 +46,17 @@ _ENTRY: Final = msgpack.Decoder(list[Delivery])
 class Auditor:
     def __init__(self, key: bytes) -> None:
         # A plain hash would let anyone with the trail confirm a guess at short content.
-        self._keyed = blake2b(key=key, digest_size=16)
+        self._keyed = hasher(16, key)
 
     def describe(self, source: str, offset: int, event: MemoryEvent, verdict: Verdict) -> Delivery:
-        keyed_hash = None
-        if event.content_hash is not None:
-            keyed = self._keyed.copy()
-            keyed.update(event.content_hash.encode())
-            keyed_hash = keyed.digest()
+        content_hash = event.content_hash
         return Delivery(
             source,
             offset,
-            *verdict,
+            verdict.outcome,
+            verdict.reason,
+            verdict.old_revision,
+            verdict.new_revision,
             event.kind,
             event.tenant_id,
             event.workflow_id,
@@ -72,7 +71,7 @@ class Auditor:
             event.policy_version,
             event.checkpoint_id,
             event.emitted_at,
-            keyed_hash,
+            None if content_hash is None else self._keyed(content_hash.encode()),
         )
 
 

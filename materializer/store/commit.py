@@ -12,7 +12,7 @@ from materializer.core.changes import Changes
 from materializer.core.digest import DIGEST_BYTES
 from materializer.core.places import Position
 from materializer.store import keys
-from materializer.store.connection import Command, Connection, Script
+from materializer.store.connection import Command, Connection, Meanwhile, Script
 from materializer.store.positions import Claim
 from materializer.store.view import STAMP_BYTES, Stale, View
 
@@ -42,6 +42,7 @@ class Commit:
     audit_entry: bytes = b""
     extra: list[Command] = field(default_factory=list)  # Further writes, such as quarantine entries.
     frees_memory: bool = False  # Lets it run on a Redis that is full.
+    meanwhile: Meanwhile = None
 
 
 def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: View, commit: Commit) -> None:
@@ -71,7 +72,7 @@ def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: V
         arguments += command
 
     script = _ERASING_COMMIT if commit.frees_memory else _COMMIT
-    reply = connection.run(script, [*_FIXED_KEYS, *view.stamps], arguments)
+    reply = connection.run(script, [*_FIXED_KEYS, *view.stamps], arguments, commit.meanwhile)
     if reply != b"done":
         raise Stale if reply == b"stale" else Fenced
     for (claim, position), new in zip(commit.moves, packed, strict=True):

@@ -1,11 +1,12 @@
 """A connection to Redis that fails in the product's terms and never retries by itself."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any, Final, Self, TypeAlias
 
+import hiredis
 import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
@@ -13,8 +14,10 @@ from redis.retry import Retry
 from materializer.errors import MaterializerError, Refused, Unavailable
 
 Command: TypeAlias = Sequence[bytes | str | int]
+Meanwhile: TypeAlias = Callable[[], object] | None  # Work to do while Redis does its own.
 
 _TIMEOUT_S: Final = 5.0
+_pack: Final[Callable[[Any], bytes]] = hiredis.pack_command
 
 
 class Script:
@@ -26,7 +29,7 @@ class Script:
 
 
 class Connection:
-    """Replies are Redis's own, unparsed, except for INFO. A call that raises may still have run."""
+    """Replies are Redis's own, unparsed. A call that raises may still have run."""
 
     def __init__(self, url: str) -> None:
         try:
@@ -40,9 +43,6 @@ class Connection:
         except ValueError:
             # The library's message can quote the URL, and with it a password.
             raise MaterializerError("the Redis URL should look like redis://HOST:PORT/DB") from None
-        parsers: Any = self._redis.response_callbacks
-        for command in [name for name in parsers if name.upper() != "INFO"]:
-            del parsers[command]
         settings = self._redis.connection_pool.connection_kwargs
         self.address: str = settings.get("path") or f"{settings.get('host')}:{settings.get('port', 6379)}"
 
@@ -52,25 +52,48 @@ class Connection:
     def __exit__(self, *_: object) -> None:
         self._redis.close()
 
-    def call(self, *command: bytes | str | int) -> Any:
+    def info(self, *sections: str) -> dict[str, Any]:
         with self._translated():
-            return self._redis.execute_command(*command)
+            return dict(self._redis.info(*sections))
+
+    def call(self, *command: bytes | str | int) -> Any:
+        return self.pipeline([command])[0]
 
     def pipeline(self, commands: Iterable[Command], *, atomic: bool = False) -> list[Any]:
+        """All the commands go over one socket, in order."""
         with self._translated():
-            pipeline = self._redis.pipeline(transaction=atomic)
-            for command in commands:
-                pipeline.execute_command(*command)
-            replies: list[Any] = pipeline.execute()
+            if not atomic:
+                return self._exchange(commands)
+            replies: list[Any] = self._exchange([("MULTI",), *commands, ("EXEC",)])[-1]
+            for reply in replies:
+                if isinstance(reply, redis.RedisError):
+                    raise reply
             return replies
 
-    def run(self, script: Script, keys: Sequence[bytes], arguments: Command) -> Any:
+    def run(
+        self, script: Script, keys: Sequence[bytes], arguments: Command, meanwhile: Meanwhile = None
+    ) -> Any:
         with self._translated():
-            execute = self._redis.execute_command
             try:
-                return execute("EVALSHA", script.sha, len(keys), *keys, *arguments)
+                return self._exchange([("EVALSHA", script.sha, len(keys), *keys, *arguments)], meanwhile)[0]
             except redis.exceptions.NoScriptError:
-                return execute("EVAL", script.text, len(keys), *keys, *arguments)
+                return self._exchange([("EVAL", script.text, len(keys), *keys, *arguments)])[0]
+
+    def _exchange(self, commands: Iterable[Command], meanwhile: Meanwhile = None) -> list[Any]:
+        # The client's own path looks at every argument in Python, which costs more than Redis's work on it.
+        packed = [_pack(tuple(command)) for command in commands]
+        pool = self._redis.connection_pool
+        link = pool.get_connection()
+        try:
+            link.send_packed_command([b"".join(packed)])
+            if meanwhile is not None:
+                meanwhile()
+            return [link.read_response() for _ in packed]
+        except BaseException:
+            link.disconnect()  # Replies may be left unread.
+            raise
+        finally:
+            pool.release(link)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -25,11 +25,12 @@ AUDIT_SIZES: Final = _SHARD + b"audit-sizes"  # List: the bytes in each entry of
 ACTIONS: Final = _SHARD + b"actions"  # Stream: what operators decided, and why.
 
 ROOT: Final = _SHARD + b"m:"  # Followed by an ID. String: a commit's stamp, then the packed `Memory`.
+ROWS: Final = _SHARD + b"r:"
 
 
 def rows(line: Line) -> bytes:
     """Hash: the rows of a spilled generation."""
-    return b"%br:%b:%d" % (_SHARD, *line)
+    return b"%b%b:%d" % (ROWS, *line)
 
 
 def index(name: Index, tenant: Id) -> bytes:

@@ -57,7 +57,7 @@ def open_for_writing(connection: Connection, replica: str) -> tuple[Meta, bytes]
 
 
 def _check_server(connection: Connection) -> None:
-    info = connection.call("INFO")
+    info = connection.info()
     if int(str(info["redis_version"]).split(".")[0]) < 7:
         raise Refused(
             f"Redis at {connection.address} is version {info['redis_version']}; 7 or later is needed"

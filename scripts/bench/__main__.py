@@ -123,7 +123,7 @@ def main():
         parser.error(f"no part is called {min(unknown)}")
     met = []
     with KafkaBroker() as kafka, RedisServer() as redis, Connection(redis.url) as connection:
-        print(f"{harness.machine()}, Redis {connection.call('INFO')['redis_version']}")
+        print(f"{harness.machine()}, Redis {connection.info()['redis_version']}")
         for name in options.parts or parts:
             print(f"\n{name}: {parts[name].__doc__}", flush=True)
             met += parts[name](kafka, redis.url, options)

@@ -1,6 +1,6 @@
 """The consumers that the worker is compared with. Usage: baselines.py NAME KAFKA TOPIC REDIS_URL
 
-Both get the worker's fetch settings and batch size, and count their progress in the Redis key `done`.
+Both get the worker's fetch and allocator settings, and count their progress in the Redis key `done`.
 """
 
 import gc
@@ -77,6 +77,7 @@ def main(name, kafka, topic, url):
     consumer.subscribe([topic])
     gc.freeze()
     gc.set_threshold(100_000)
+    bytes(16 * 1024 * 1024)
     while True:
         if (first := consumer.poll(0.1)) is not None:
             handle([message for message in (first, *consumer.consume(999, 0)) if message.error() is None])

@@ -94,12 +94,12 @@ def drain(name, kafka, topic, url, count):
                 events_per_s=(count - head_start) / seconds,
                 peak_mb=peak_mb(process),
                 redis_cpu_us=(_redis_cpu_s(connection) - cpu) * 1e6 / (count - head_start),
-                redis_mb=connection.call("INFO")["used_memory"] / 1e6,
+                redis_mb=connection.info()["used_memory"] / 1e6,
             )
 
 
 def _redis_cpu_s(connection):
-    info = connection.call("INFO")
+    info = connection.info()
     return info["used_cpu_sys"] + info["used_cpu_user"]
 
 
