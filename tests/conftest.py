@@ -5,6 +5,7 @@ import redis
 
 from materializer.core import limits
 from materializer.sandbox.redis_server import RedisServer
+from tests.processes import Replica
 from tests.services import KafkaBroker
 from tests.support import Store
 
@@ -47,3 +48,10 @@ def tiny_steps(monkeypatch):
     """Makes a few events enough to spill rows and to leave cascades open between commits."""
     monkeypatch.setattr(limits, "INLINE_BYTES", 300)
     monkeypatch.setattr(limits, "CASCADE_STEP", 2)
+
+
+@pytest.fixture
+def replica(kafka, topic, redis_url):
+    """A sole member with no worker yet."""
+    with Replica(f"sole-{topic}", kafka, redis_url, [topic]) as replica:
+        yield replica

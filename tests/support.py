@@ -119,7 +119,7 @@ def all_bytes(url, without=()):
         b"stream": ("XRANGE", "-", "+"),
     }
     with Connection(url) as connection:
-        keys = [key for key in connection.call("KEYS", "*") if key not in without]
+        keys = sorted(key for key in connection.call("KEYS", "*") if key not in without)
         kinds = connection.pipeline([("TYPE", key) for key in keys])
         reads = [(commands[kind][0], key, *commands[kind][1:]) for key, kind in zip(keys, kinds, strict=True)]
         return b"\n".join(_flatten([keys, connection.pipeline(reads)]))

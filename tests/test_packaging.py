@@ -1,0 +1,52 @@
+"""The package as it is installed, and the direction of its imports."""
+
+import ast
+import json
+import subprocess
+import sys
+import zipfile
+
+from tests.processes import environment
+from tests.support import ROOT
+
+LAYERS = ["errors", "core", "store", "log", "replica", "ops", "sandbox", "cli"]
+IMPURE = {"asyncio", "datetime", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
+SOLE_IMPORTERS = {"redis": "store", "hiredis": "store", "confluent_kafka": "log", "fastavro": "log"}
+
+
+def test_a_wheel_built_from_the_source_archive_runs_the_demo_outside_the_checkout(tmp_path):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path, ROOT], check=True)
+    [wheel] = tmp_path.glob("*.whl")
+    with zipfile.ZipFile(wheel) as archive:
+        archive.extractall(tmp_path / "site")
+    program = "import materializer.cli.main as m; assert '/site/' in m.__file__; m.main()"
+    printed = subprocess.run(
+        [sys.executable, "-c", program, "demo", "--json"],
+        cwd=tmp_path / "site",
+        env=environment(),
+        stdout=subprocess.PIPE,
+        check=True,
+    )
+    report = json.loads(printed.stdout)
+    assert [report["outcomes"][name] for name in ("archived", "duplicate", "rejected")] == [150, 30, 20]
+    assert (report["read"]["revision"], report["last_arrival_wins"]["revision"]) == (18, 16)
+
+
+def imports():
+    for path in (ROOT / "materializer").glob("*/*.py"):
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                for name in (
+                    [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
+                ):
+                    yield path.parent.name, name.split(".")
+
+
+def test_imports_point_down_and_the_rules_stay_pure():
+    found = list(imports())
+    assert {layer for layer, _ in found} == set(LAYERS[1:])
+    for layer, (top, *rest) in found:
+        assert SOLE_IMPORTERS.get(top, layer) == layer
+        assert layer != "core" or top not in IMPURE
+        if top == "materializer":
+            assert LAYERS.index(rest[0]) <= LAYERS.index(layer)
