@@ -23,3 +23,4 @@ class BadRecord(MaterializerError):
         super().__init__(f"{field}: {detail}" if field else detail)
         self.cause = cause
         self.field = field
+        self.may_withhold = True  # Unless enough of it was read to rule out a forget or a correction.

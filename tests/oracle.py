@@ -183,7 +183,7 @@ class World:
         tenant, workflow, _ = name
         covering = {name, (tenant, workflow, None), (tenant, None, None)}
         forgets = [e for e in self.events if e["kind"] == "forget" and name_of(e) in covering]
-        return max((e.get("generation") or math.inf for e in forgets), default=0)
+        return max(((e.get("memory_key") and e.get("generation")) or math.inf for e in forgets), default=0)
 
     def build_lineage(self, name, generation):
         events = [e for e in self.events if name_of(e) == name and generation_of(e) == generation]
@@ -246,6 +246,9 @@ class World:
             generation <= self.forgotten_through(name)
             or write.revision in lineage.invalid
             or (write.version in lineage.versions() and lineage.followed(write.version))
+            or any(
+                w.baseline and w.revision > write.revision and w.epoch >= write.epoch for w in lineage.joined
+            )
             or self.tainted({s for w in pooled for s in w.sources})
             or self.expired(pooled)
         )

@@ -8,8 +8,9 @@ import redis
 
 from materializer.core.events import parse_event
 from materializer.core.places import Partition
-from materializer.replica.applier import Applier, Record
-from materializer.store import audit, positions, reader, totals
+from materializer.replica.applier import Applier
+from materializer.replica.records import Record
+from materializer.store import audit, lease, positions, reader, totals
 from materializer.store.connection import Connection
 
 ROOT = Path(__file__).parent.parent
@@ -62,6 +63,7 @@ class Store:
         self.url = url
         self.connection = Connection(url)
         self.applier = Applier(self.connection, "test", **options)
+        lease.grant_for_good(self.connection)
         [self.claim] = positions.claim(self.connection, [Partition("fed", partition)])
 
     def records(self, events):

@@ -30,7 +30,7 @@ def test_it_stores_the_same_bytes_and_gives_the_same_labels(redis_url, monkeypat
     extend, taken, results = extending.extend, [], []
     for shortcut in (lambda *given: taken.append(extend(*given)) or taken[-1], lambda *_: False):
         monkeypatch.setattr(extending, "extend", shortcut)
-        store = fresh_store(redis_url)
+        store = fresh_store(redis_url, clock=lambda: 1_700_000_000_000)
         store.feed(events, batch)
         labels = [(each.outcome, each.reason, each.old_revision, each.new_revision) for each in store.trail()]
         results.append((stored(store), labels))

@@ -150,3 +150,20 @@ def test_the_digest_tells_apart_states_that_read_differently(redis_url):
         store.feed(events)
         digests.add(store.totals().digest)
     assert len(digests) == len(histories)
+
+
+@pytest.mark.parametrize("baseline_first", [False, True])
+@pytest.mark.parametrize("count", [2, 3000])
+def test_a_baseline_ends_the_wait_of_writes_below_it_and_erases_them(store, baseline_first, count):
+    below = [*[write("k", 3 + 2 * n) for n in range(count)], index("k", 2, embedding=[123.5, 123.75])]
+    newer_epoch, baseline = (
+        write("k", 4, "may yet win", writer_epoch=1),
+        write("k", 9000, "new", baseline=True),
+    )
+    store.feed([baseline, *below, newer_epoch] if baseline_first else [*below, newer_epoch, baseline], 100)
+    held = store.everything()
+    assert (b"<k@" in held, b"\x00\x00\xf7\x42" in held, b"may yet win" in held) == (False, False, True)
+    assert store.totals().gauges["buffered"] == 1
+    store.feed([write("k", 9001, baseline=True, writer_epoch=1), write("k", 1), write("k", 2)])
+    assert b"may yet win" not in store.everything()
+    assert (store.totals().gauges["buffered"], store.read("k").revision) == (0, 9001)

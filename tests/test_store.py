@@ -9,7 +9,7 @@ from materializer.errors import Refused, Unavailable
 from materializer.replica.applier import Applier
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import keys, meta, reader
-from materializer.store.commit import Fenced
+from materializer.store.commit import AuditLimits, Fenced
 from materializer.store.connection import Connection
 from tests.support import Store, forget, fresh_store, invalidate, sha, write
 
@@ -112,7 +112,7 @@ def test_the_audit_trail_has_the_evidence_and_no_content(store):
 
 
 def test_the_audit_trail_keeps_its_newest_entries_within_its_limit(redis_url):
-    store = Store(redis_url, audit_limit_bytes=5000)
+    store = Store(redis_url, audit_limits=AuditLimits(size_bytes=5000))
     store.feed([write("k", revision) for revision in range(1, 501)], batch=10)
     offsets = [each.offset for each in store.trail()]
     assert 4000 < store.totals().audit_bytes <= 5000

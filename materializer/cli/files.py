@@ -8,12 +8,14 @@ from typing import Final
 import click
 
 from materializer.cli import options, output
-from materializer.cli.state import read_fields
+from materializer.cli.reading import read_fields
 from materializer.core.events import MemoryEvent
 from materializer.core.places import DEFAULT_TOPIC
 from materializer.errors import BadRecord, MaterializerError
+from materializer.replica.applier import RULE_DETAILS
 from materializer.store import reader, totals
 from materializer.store.connection import Connection
+from materializer.store.quarantine import Quarantined
 
 _FAULTS_SHOWN: Final = 100
 
@@ -25,6 +27,7 @@ class _Input:
         self.count = self.faults = 0
         self.names: dict[tuple[str, str, str], None] | None = None  # Set to a dict to have them gathered.
         self._paths, self._doing = paths, doing
+        self._quarantined, self._units = 0, dict[str, str]()
         try:
             self._sizes = [path.stat().st_size for path in paths]
         except OSError as error:
@@ -38,6 +41,7 @@ class _Input:
             source = click.format_filename(path)
             for number, unit, item, bytes_read in read_events(path):
                 self.count += 1
+                self._units[source] = unit
                 if isinstance(item, BadRecord):
                     self.faults += 1
                     if self.faults <= _FAULTS_SHOWN:
@@ -51,6 +55,14 @@ class _Input:
         progress.clear()
         if self.faults > _FAULTS_SHOWN:
             output.warn(f"and {self.faults - _FAULTS_SHOWN:,} more")
+
+    def note_quarantine(self, record: Quarantined) -> None:
+        """Reports a well-formed event that the rules quarantined."""
+        if record.cause in RULE_DETAILS:
+            self._quarantined += 1
+            if self._quarantined <= _FAULTS_SHOWN:
+                place = f"{record.source}: {self._units[record.source]} {record.offset}"
+                output.warn(f"{place}: {record.detail} ({record.cause})")
 
 
 @click.command()
@@ -107,18 +119,25 @@ def replay(files: Sequence[Path], memories: Path | None, as_json: bool) -> int:
             stack.enter_context(memories.open("a"))
             source.names = {}
         connection = stack.enter_context(Connection(stack.enter_context(RedisServer()).url))
-        replaying.replay(connection, source)
+        replaying.replay(connection, source, on_quarantine=source.note_quarantine)
         result = totals.load(connection)
         if memories is not None:
-            with memories.open("w", encoding="utf-8") as out:
-                for names in sorted(source.names or ()):
-                    print(output.to_json(read_fields(reader.read(connection, *names))), file=out)
+            _write_reads(connection, sorted(source.names or ()), memories)
     if as_json:
         output.print_json({"events": source.count, "outcomes": result.outcomes, "digest": result.digest})
     else:
         fields = {"events": source.count, "outcomes": output.counts(result.outcomes), "digest": result.digest}
         output.print_fields(fields.items())
     return 1 if source.faults else 0
+
+
+def _write_reads(connection: Connection, memories: Sequence[tuple[str, str, str]], path: Path) -> None:
+    try:
+        with path.open("w", encoding="utf-8") as out:
+            for names in memories:
+                print(output.to_json(read_fields(reader.read(connection, *names))), file=out)
+    except OSError as error:
+        raise MaterializerError(f"cannot write {path}: {error.strerror}") from None
 
 
 COMMANDS = [publish, replay]

@@ -2,10 +2,24 @@
 
 import signal
 import sys
+import traceback
 
 import click
 
-from materializer.cli import files, logs, output, records, run, sandbox, state
+from materializer.cli import (
+    bootstrap,
+    files,
+    logs,
+    members,
+    output,
+    reading,
+    records,
+    regions,
+    run,
+    sandbox,
+    status,
+    waiting,
+)
 from materializer.errors import MaterializerError, Refused, Unavailable
 
 
@@ -18,7 +32,7 @@ def materializer() -> None:
     """
 
 
-for module in (files, records, run, sandbox, state):
+for module in (bootstrap, files, members, reading, records, regions, run, sandbox, status, waiting):
     for command in module.COMMANDS:
         materializer.add_command(command)
 
@@ -45,6 +59,10 @@ def main() -> None:
         detail, code = str(error), 3 if kind == "unavailable" else 2
         for line in f"{kind}: {detail}".splitlines():
             output.warn(line)
+    except Exception as error:
+        # Left to Python, this would exit with 1, which means a warning.
+        traceback.print_exc()
+        kind, detail, code = "failed", f"an unexpected {type(error).__name__}; stderr has the traceback", 2
     if shared.get("json"):
         output.print_json({"error": kind, "detail": detail})
     sys.exit(code)

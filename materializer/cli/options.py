@@ -10,6 +10,9 @@ from typing import Any, Final, TypeVar
 import click
 
 from materializer.core import limits
+from materializer.core.places import DEFAULT_TOPIC
+from materializer.store import meta
+from materializer.store.connection import Connection
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -56,6 +59,28 @@ REPLICA: Final = Text("name", r"[\w.:/@-]{1,128}", "1 to 128 letters, digits or 
 _BROKERS: Final = Text(
     "host:port", r"[^\ud800-\udfff]*\w[^\ud800-\udfff]*", "HOST:PORT, or several with commas"
 )
+
+
+class Duration(click.ParamType[int]):
+    """Converts to milliseconds."""
+
+    name = "duration"
+    _UNITS_MS: Final = {"ms": 1, "s": 1000, "m": 60_000, "h": 3_600_000, "d": 86_400_000}
+
+    def __init__(self, least: str = "0s") -> None:
+        self._least = least
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        if (length_ms := self._parse(str(value))) is None:
+            self.fail("should be a number with a unit, such as 500ms, 30s, 10m, 2h or 7d", param, ctx)
+        if length_ms < (self._parse(self._least) or 0):
+            self.fail(f"should be at least {self._least}", param, ctx)
+        return length_ms
+
+    def _parse(self, text: str) -> int | None:
+        """A bare number is of seconds."""
+        found = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]{1,6})?) ?(ms|s|m|h|d)?", text.strip().lower())
+        return found and round(float(found[1]) * self._UNITS_MS[found[2] or "s"])
 
 
 def setting(name: str, **attributes: Any) -> Callable[[F], F]:
@@ -109,6 +134,26 @@ as_json = click.option(
 )
 redis = setting("redis", required=True, metavar="URL", help="The replica's Redis, as redis://HOST:PORT/DB.")
 kafka = setting("kafka", required=True, type=_BROKERS, help="Kafka's bootstrap servers.")
+topics = setting(
+    "topic",
+    multiple=True,
+    type=TOPIC,
+    default=[DEFAULT_TOPIC],
+    show_default=True,
+    help="A topic to read; repeat it. The first is home.",
+)
 reason = click.option("--reason", required=True, type=NAME, help="Why, for the record.")
 by = click.option("--by", type=NAME, default=getpass.getuser, help="Who decided.  [default: your login]")
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+
+
+def open_store(url: str) -> Connection:
+    """A connection to an existing replica, which lasts as long as the command."""
+    connection = click.get_current_context().with_resource(Connection(url))
+    meta.load(connection)
+    return connection
+
+
+def decision(command: F) -> F:
+    """The options of a command that changes a replica on the record."""
+    return reason(by(redis(as_json(config(command)))))

@@ -9,12 +9,15 @@ import click
 import structlog
 
 from materializer.cli import logs, options
-from materializer.core.places import DEFAULT_TOPIC
+from materializer.core import limits
 from materializer.errors import Refused
-from materializer.store.audit import DEFAULT_LIMIT_BYTES
+from materializer.replica.settings import WorkerSettings
+from materializer.store.commit import AuditLimits
 from materializer.store.connection import Connection
+from materializer.store.durability import Durability
 
 _MIB = 1024 * 1024
+_DAY_MS = 86_400_000
 
 
 def stop_on_signal() -> Callable[[], bool]:
@@ -25,28 +28,53 @@ def stop_on_signal() -> Callable[[], bool]:
     return lambda: bool(received)
 
 
+def _duration(name: str, default_ms: int, least: str, meaning: str) -> Callable[[options.F], options.F]:
+    kind = options.Duration(least)
+    return options.setting(name, type=kind, default=f"{default_ms // 1000}s", show_default=True, help=meaning)
+
+
 @click.command()
 @options.setting("replica", required=True, type=options.REPLICA, help="The name of this replica.")
 @options.kafka
 @options.redis
-@options.setting(
-    "topic",
-    multiple=True,
-    type=options.TOPIC,
-    default=[DEFAULT_TOPIC],
-    show_default=True,
-    help="A topic to read; repeat it. The first is home.",
-)
+@options.topics
 @options.setting(
     "member", multiple=True, type=options.REPLICA, help="A replica of the deployment; repeat it."
 )
 @options.setting(
     "audit-mib",
     type=click.IntRange(min=1, max=_MIB),
-    default=DEFAULT_LIMIT_BYTES // _MIB,
+    default=AuditLimits().size_bytes // _MIB,
     show_default=True,
     help="The size at which the audit trail drops its oldest entries.",
 )
+@options.setting(
+    "audit-days",
+    type=click.IntRange(min=1, max=36_500),
+    default=AuditLimits().age_ms // _DAY_MS,
+    show_default=True,
+    help="The age at which it does.",
+)
+@_duration(
+    "lease", WorkerSettings.lease_ms, "3s", "Reads stop when the replica was last fresh this long ago."
+)
+@_duration(
+    "away", WorkerSettings.away_ms, "3s", "After an absence this long, reads wait for every member's answer."
+)
+@_duration(
+    "repair-after",
+    WorkerSettings.repair_after_ms,
+    "1s",
+    "How long a write waits before peers are asked for its lineage.",
+)
+@options.setting(
+    "wait-replicas",
+    type=click.IntRange(min=0, max=64),
+    default=0,
+    show_default=True,
+    help="Redis replicas that must have the writes before a watermark is published.",
+)
+@options.setting("wait-aof", is_flag=True, help="The writes must also be on disk. Needs Redis 7.2.")
 @options.setting(
     "log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
@@ -67,17 +95,30 @@ def run(
     topic: tuple[str, ...],
     member: tuple[str, ...],
     audit_mib: int,
+    audit_days: int,
+    lease: int,
+    away: int,
+    repair_after: int,
+    wait_replicas: int,
+    wait_aof: bool,
     log_level: str,
     log_format: str,
 ) -> None:
     """Apply events from Kafka to the replica's Redis until stopped. Several workers can share a replica."""
-    from materializer.replica.worker import Worker, WorkerSettings
+    from materializer.replica.worker import Worker
 
     should_stop = stop_on_signal()
     logs.configure(log_level, log_format)
     topics, members = tuple(dict.fromkeys(topic)), tuple(dict.fromkeys(member))
+    if len({replica, *members}) > limits.REPLICAS:
+        raise click.BadParameter(f"at most {limits.REPLICAS} are allowed", param_hint="--member")
+    audit, durability = (
+        AuditLimits(audit_mib * _MIB, audit_days * _DAY_MS),
+        Durability(wait_replicas, wait_aof),
+    )
+    settings = WorkerSettings(replica, kafka, topics, members, audit, durability, lease, away, repair_after)
     with Connection(redis) as connection:
-        worker = Worker(WorkerSettings(replica, kafka, topics, members, audit_mib * _MIB), connection)
+        worker = Worker(settings, connection)
         # A batch allocates far more than the default threshold, and almost none of it is cyclic.
         gc.freeze()
         gc.set_threshold(100_000)

@@ -8,7 +8,11 @@ from msgspec import msgpack
 RELEASE: Final = 0  # Let the waiting writes of the generation of node `start` join.
 REVIEW: Final = 1  # Pass the standing of sources on, through the citations between `start` and `end`.
 SWEEP: Final = 2  # Erase the memories between `start` and `end`, whose workflow or tenant is forgotten.
-ASSESS: Final = 3  # Try to prove the versions at node `start`.
+UNFENCE: Final = 3  # The same for fences.
+UNCITE: Final = 4  # Drop the citations of the collected nodes between `start` and `end`.
+UNLINK: Final = 5  # Drop the citations that those nodes made.
+ARCHIVE: Final = 6  # Archive the unjoined writes that lie below a baseline, from node `start` up.
+ASSESS: Final = 15  # Try to prove the versions at node `start`.
 
 
 class Task(NamedTuple):

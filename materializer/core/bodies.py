@@ -53,8 +53,9 @@ def _alive_until(lineage: Lineage, revision: int, row: Revision, content_hash: b
         if head is None or version.standing == TAINTED:
             return -FOREVER
         return FOREVER if head.expires_at is None else head.expires_at
-    if content_hash not in row.pending:
-        return FOREVER  # An embedding that came before its write.
+    if content_hash not in row.pending:  # An embedding that came before its write.
+        return -FOREVER if lineage.state.is_under_a_baseline(revision, 0) else FOREVER
     # Any one of these might be the only one to join.
-    expiries = [pending.write.expires_at for pending in row.pending[content_hash] if not pending.tainted]
+    copies = row.pending[content_hash]
+    expiries = [each.write.expires_at for each in copies if not (each.tainted or each.is_archived)]
     return max((FOREVER if expiry is None else expiry for expiry in expiries), default=-FOREVER)

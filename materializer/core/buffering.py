@@ -4,7 +4,7 @@ from bisect import insort
 from heapq import heappop
 from typing import Final
 
-from materializer.core import bodies, invalidation, joining, limits, provenance
+from materializer.core import archiving, bodies, invalidation, joining, limits, provenance
 from materializer.core.agenda import RELEASE
 from materializer.core.events import LONG_MAX
 from materializer.core.ledger import Ledger
@@ -24,6 +24,10 @@ def hold(ledger: Ledger, lineage: Lineage, revision: int, row: Revision, write: 
     ):
         return False
     pending = Pending(write, JOINED)
+    if lineage.state.covers and lineage.state.is_under_a_baseline(revision, write.writer_epoch):
+        pending.is_archived = True
+    else:
+        archiving.note(lineage, revision)
     if write.sources:
         pending.tainted = provenance.cite(ledger, lineage, revision, write.sources) == TAINTED
     row.pending.setdefault(write.content_hash, []).append(pending)
@@ -70,6 +74,8 @@ def _release_revision(ledger: Ledger, lineage: Lineage, revision: int, row: Revi
                     del row.pending[content_hash]
                 joining.join(ledger, lineage, revision, row, write, operation, parents)
                 lineage.state.pending -= 1
+                if not lineage.state.pending:
+                    archiving.note_all_joined(lineage)
             if status != pending.status:
                 ledger.steps_left -= 1 + len(write.sources) + len(write.invalidates) + len(write.merges)
             _set_status(ledger, lineage, revision, pending, status)
@@ -79,7 +85,7 @@ def _release_revision(ledger: Ledger, lineage: Lineage, revision: int, row: Revi
 def _set_status(ledger: Ledger, lineage: Lineage, revision: int, pending: Pending, status: int) -> None:
     write = pending.write
     if change := (status == WAITING) - (pending.status == WAITING):
-        lineage.state.waiting += change
+        lineage.state.waiting += 0 if pending.is_archived else change
         if write.invalidates:
             invalidation.count_doubts(ledger, lineage, write, change)
     if status == RETRY:

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterable
 
-from materializer.core import bodies, buffering, forgetting, names, provenance
-from materializer.core.agenda import ASSESS, RELEASE, REVIEW, Task
+from materializer.core import archiving, bodies, buffering, forgetting, names, provenance
+from materializer.core.agenda import ARCHIVE, ASSESS, RELEASE, REVIEW, UNCITE, UNFENCE, UNLINK, Task
 from materializer.core.changes import Index
 from materializer.core.ledger import Ledger
 from materializer.core.names import NODE_BYTES, Id, Node
@@ -33,16 +33,25 @@ def erase_expired(ledger: Ledger, nodes: Collection[Node]) -> None:
 def _run(ledger: Ledger, task: Task) -> None:
     if task.kind == ASSESS:
         provenance.assess(ledger, task.start)
-    elif task.kind == RELEASE:
-        id_, generation, _ = names.split_node(task.start)
-        if generation > ledger.forgotten_through(id_):
+    elif task.kind in (RELEASE, ARCHIVE):
+        id_, generation, revision = names.split_node(task.start)
+        if generation <= ledger.forgotten_through(id_):
+            return
+        if task.kind == RELEASE:
             buffering.release(ledger, ledger.edit_lineage(id_, generation))
-    elif task.kind == REVIEW:
+        else:
+            archiving.archive(ledger, ledger.edit_lineage(id_, generation), revision)
+    elif task.kind in (REVIEW, UNCITE):
         citations = _next_page(ledger, "citations", task)
         pairs = [(citation[:NODE_BYTES], citation[NODE_BYTES:]) for citation in citations]
         provenance.prefetch(ledger, {node for pair in pairs for node in pair})
         for source, dependent in pairs:
-            provenance.review(ledger, source, dependent)
+            provenance.review(ledger, source, dependent)  # A citation may go only once it has done its work.
+            if task.kind == UNCITE:
+                provenance.uncite(ledger, source, dependent)
+    elif task.kind == UNLINK:
+        for link in _next_page(ledger, "links", task):
+            provenance.uncite(ledger, link[NODE_BYTES:], link[:NODE_BYTES])
     else:
         # Records made in this unit of work are not in the catalog yet.
         ids = _next_page(ledger, "catalog", task)
@@ -53,7 +62,10 @@ def _run(ledger: Ledger, task: Task) -> None:
 
 def _next_page(ledger: Ledger, index: Index, task: Task) -> list[bytes]:
     limit = ledger.steps_left
-    page = ledger.members(index, task.start, task.end, limit)
+    if task.kind == UNFENCE:
+        page = ledger.stored.fenced(task.start, task.end, limit)
+    else:
+        page = ledger.members(index, task.start, task.end, limit)
     if len(page) == limit:
         ledger.plan(task.kind, page[-1], task.end)
     ledger.steps_left -= len(page)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from materializer.core.names import Id, Node
+from materializer.core.records import Held
 
 Line: TypeAlias = tuple[Id, int]
 """A memory and one of its generations."""
 
-Index: TypeAlias = Literal["catalog", "citations", "agenda"]
-"""A tenant's sorted sets: its IDs, its pairs of source and dependent node, and its unfinished tasks."""
+Index: TypeAlias = Literal["catalog", "citations", "links", "agenda"]
+"""Sorted sets: IDs with a root; pairs of source and dependent node; the same reversed; unfinished tasks."""
 
 
 class StoredState(Protocol):
@@ -19,6 +20,12 @@ class StoredState(Protocol):
 
     def roots(self, ids: Sequence[Id]) -> Sequence[bytes | None]:
         """The packed `Memory` of each ID."""
+
+    def fences(self, ids: Sequence[Id]) -> dict[Id, int]:
+        """The last forgotten generation of those IDs that have a fence. A root overrides its fence."""
+
+    def fenced(self, start: bytes, end: bytes, limit: int) -> list[Id]:
+        """The first IDs with a fence, strictly between two bounds."""
 
     def rows(self, wanted: Sequence[tuple[Line, Sequence[bytes]]]) -> Sequence[Sequence[bytes | None]]:
         """Packed rows of spilled generations, as of the roots that were returned."""
@@ -44,5 +51,8 @@ class Changes:
     removed: dict[tuple[Index, Id], list[bytes]] = field(default_factory=dict)
     agendas: dict[Id, bool] = field(default_factory=dict)  # Those that changed: is there work left?
     expiries: dict[Node, int | None] = field(default_factory=dict)
+    fences: dict[Id, int] = field(default_factory=dict)  # Zero deletes.
+    held: list[Held] = field(default_factory=list)
+    waits: dict[Id, int | None] = field(default_factory=dict)  # Memories that began or ceased to wait.
     digest: int = 0  # To combine with the state digest by exclusive or.
     gauges: Counter[str] = field(default_factory=Counter)

@@ -7,11 +7,11 @@ from materializer.core import digest, heads, limits
 from materializer.core.changes import Changes
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import pack
-from materializer.core.names import TENANT_BYTES, Id
+from materializer.core.names import Id
 from materializer.core.records import Memory
 
-GAUGES: Final = ("memories", "buffered", "conflicts", "tombstones")
-"""Memories that have a head; writes that wait; memories with an open fork or no winner; forgets held."""
+GAUGES: Final = ("memories", "buffered", "conflicts", "tombstones", "invalidations")
+"""Memories that have a head; writes that wait; memories with an open fork or no winner; records held."""
 
 
 def close(ledger: Ledger) -> Changes:
@@ -23,11 +23,12 @@ def close(ledger: Ledger) -> Changes:
             heads.choose_winner(lineage)
             if lineage.has_open_rows or lineage.state.rows is None:
                 lineage.write_to(changes)
-        _recount(changes, id_, memory)
+        _recount(changes, id_, memory, ledger.now_ms)
 
         before = ledger.packed[id_]
-        is_empty = not (memory.generations or memory.forgotten_through or memory.cited_through)
-        after = None if is_empty else pack(memory)
+        after = pack(memory) if memory.generations or memory.has_tombstone or memory.cited_through else None
+        if after is None and memory.forgotten_through not in (0, ledger.fences.get(id_)):
+            changes.fences[id_] = memory.forgotten_through
         if after is not None and len(after) > limits.INLINE_BYTES:
             _spill(changes, id_, memory)
             after = pack(memory)
@@ -36,7 +37,7 @@ def close(ledger: Ledger) -> Changes:
             changes.roots[id_] = after
             if before is None or after is None:
                 catalog = changes.removed if after is None else changes.added
-                catalog.setdefault(("catalog", id_[:TENANT_BYTES]), []).append(id_)
+                catalog.setdefault(("catalog", b""), []).append(id_)
 
     for tenant, agenda in ledger.agendas.items():
         added, removed = agenda.difference()
@@ -52,7 +53,7 @@ def _spill(changes: Changes, id_: Id, memory: Memory) -> None:
             changes.rows[id_, generation], state.rows = dict(state.rows), None
 
 
-def _recount(changes: Changes, id_: Id, memory: Memory) -> None:
+def _recount(changes: Changes, id_: Id, memory: Memory, now_ms: int) -> None:
     share = digest.share_of(id_, memory)
     changes.digest ^= int.from_bytes(memory.digest) ^ int.from_bytes(share)
     memory.digest = share
@@ -64,8 +65,10 @@ def _recount(changes: Changes, id_: Id, memory: Memory) -> None:
             buffered += len(state.heads)  # They wait for a forget.
         elif state.heads:
             written, forked = 1, int(len(state.heads) > 1 or state.winner is None)
-    gauges = (written, buffered, forked, int(memory.forgotten_through > 0))
+    gauges = (written, buffered, forked, int(memory.has_tombstone))
     if gauges != memory.gauges:
         for name, new, old in zip_longest(GAUGES, gauges, memory.gauges, fillvalue=0):
             changes.gauges[str(name)] += new - old
         memory.gauges = gauges
+        if bool(buffered) != (memory.waiting_since is not None):
+            changes.waits[id_] = memory.waiting_since = now_ms if buffered else None

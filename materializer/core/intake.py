@@ -7,6 +7,7 @@ from typing import Final, Literal, TypeAlias, cast, get_args
 from msgspec import Struct
 
 from materializer.core import (
+    archiving,
     bodies,
     buffering,
     extending,
@@ -20,17 +21,15 @@ from materializer.core import (
 from materializer.core.changes import Line
 from materializer.core.events import MemoryEvent
 from materializer.core.ledger import Ledger
-from materializer.core.lineage import Lineage, operation_key, revision_keys
+from materializer.core.lineage import Lineage, keys_for_writes, revision_keys
 from materializer.core.names import MEMORY_BYTES, Id, Node
 from materializer.core.records import (
     CONTENT,
     EMBEDDING,
     FENCED,
-    FINGERPRINT_BYTES,
     FOREVER,
     JOINED,
     TAINTED,
-    Operation,
     Write,
 )
 
@@ -39,8 +38,6 @@ Outcome: TypeAlias = Literal[
 ]
 OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
 _Label: TypeAlias = tuple[Outcome, str]
-
-_FINGERPRINTS: Final = 16  # Per operation. One that delivers more contents than this is broken anyway.
 
 
 class Verdict(Struct, gc=False):
@@ -64,11 +61,10 @@ def prefetch(ledger: Ledger, events: Sequence[MemoryEvent], ids: Sequence[Id]) -
 
 
 def _keys_of(events: list[MemoryEvent]) -> list[bytes]:
-    revisions = {event.revision + near for event in events if event.revision for near in (-1, 0, 1)}
-    revisions.update([revision for event in events for revision in event.invalidates])
-    revisions.update([merge.revision for event in events for merge in event.merges])
+    named = [revision for event in events for revision in event.invalidates]
+    named += [merge.revision for event in events for merge in event.merges]
     operations = [names.operation_digest(event.kind, event.operation_id) for event in events]
-    return [*revision_keys(revisions), *map(operation_key, operations)]
+    return revision_keys(named) + keys_for_writes([event.revision or 1 for event in events], operations)
 
 
 def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
@@ -131,7 +127,7 @@ def _write(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
         bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding))
 
     is_retry = bool(operation.contents)
-    is_redelivery |= _note_content(operation, content_hash)
+    is_redelivery |= operation.note_content(content_hash)
     is_invalid = row.voided or row.corrected
     is_head = (revision, content_hash) in state.heads
     if state.to_release:
@@ -147,7 +143,7 @@ def _write(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
         return "duplicate", "copy_of_head"
     if is_retry:
         return "quarantined", "retry_differs"
-    if state.covers and joining.is_under_a_baseline(state, revision, write.writer_epoch):
+    if state.covers and state.is_under_a_baseline(revision, write.writer_epoch):
         return "archived", "below_baseline"
     if is_copy:
         return "archived", "copy_of_history"
@@ -169,19 +165,11 @@ def _index(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
     if version is not None and version.standing == TAINTED:
         return "rejected", "tainted"
     bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding or []))
-    if _note_content(lineage.operation(names.operation_digest("index", event.operation_id)), content_hash):
+    if version is None:
+        archiving.note(lineage, revision)
+    if lineage.operation(names.operation_digest("index", event.operation_id)).note_content(content_hash):
         return "duplicate", "operation_seen"
     return ("applied", "indexed") if is_live and version is not None else ("buffered", "awaits_version")
-
-
-def _note_content(operation: Operation, content_hash: bytes) -> bool:
-    """Returns whether the operation has delivered this content before."""
-    fingerprint = content_hash[:FINGERPRINT_BYTES]
-    if fingerprint in operation.contents:
-        return True
-    if len(operation.contents) < _FINGERPRINTS:
-        operation.contents.append(fingerprint)
-    return False
 
 
 def _write_of(event: MemoryEvent) -> Write:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from materializer.core import digest, provenance
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage
-from materializer.core.records import Revision, Write
+from materializer.core.records import Held, Revision, Write
 
 
 def void(ledger: Ledger, lineage: Lineage, revisions: list[int]) -> bool:
@@ -16,7 +16,7 @@ def void(ledger: Ledger, lineage: Lineage, revisions: list[int]) -> bool:
         row = lineage.revision(revision)
         if not row.voided:
             is_news |= not row.corrected
-            covered = _condemn(lineage, revision, row)
+            covered = _condemn(ledger, lineage, revision, row)
             row.voided = True
             provenance.restate(ledger, lineage, revision, row)
             # In a generation that has not begun, only this makes the revision invalid for its citers.
@@ -34,7 +34,7 @@ def correct(ledger: Ledger, lineage: Lineage, revisions: Iterable[int]) -> None:
         revision = left.pop()
         row = lineage.revision(revision)
         if not row.corrected:
-            left += _condemn(lineage, revision, row)
+            left += _condemn(ledger, lineage, revision, row)
             row.corrected = True
             provenance.restate(ledger, lineage, revision, row)
 
@@ -47,11 +47,13 @@ def cover_repeats(ledger: Ledger, lineage: Lineage, revisions: list[int]) -> Non
             return
 
 
-def _condemn(lineage: Lineage, revision: int, row: Revision) -> list[int]:
+def _condemn(ledger: Ledger, lineage: Lineage, revision: int, row: Revision) -> list[int]:
     """Note that a revision becomes invalid. Returns the higher ones that its operations also wrote."""
     if row.invalid:
         return []
     digest.toggle_fact(lineage.state, "invalid", revision)
+    ledger.changes.held.append(Held(lineage.id, lineage.generation, revision))
+    ledger.changes.gauges["invalidations"] += 1
     if not lineage.state.reused_operations:
         return []
     operations = [operation for version in row.versions.values() for operation in version.operations]

@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right, insort
 from heapq import heappush
 
-from materializer.core import bodies, digest, invalidation, provenance
+from materializer.core import archiving, bodies, digest, invalidation, provenance
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage
 from materializer.core.records import (
@@ -11,7 +11,6 @@ from materializer.core.records import (
     JOINED,
     RETRY,
     WAITING,
-    Generation,
     Head,
     Operation,
     Ref,
@@ -34,7 +33,7 @@ def examine(
     if write.parent_hash is None:
         if not previous:
             return WAITING, ()
-        parents = tuple([(revision - 1, key) for key in previous if previous[key].writer_epoch <= epoch])
+        parents = adoptable(lineage, revision, epoch)
         is_fenced = not parents
     elif write.parent_hash in previous:
         parents = ((revision - 1, write.parent_hash),)
@@ -53,6 +52,12 @@ def examine(
     return JOINED, tuple({*parents, *write.merges}) if write.merges else parents
 
 
+def adoptable(lineage: Lineage, revision: int, epoch: int) -> tuple[Ref, ...]:
+    """The parents of a write that names none."""
+    previous = lineage.revision(revision - 1).versions
+    return tuple([(revision - 1, key) for key in previous if previous[key].writer_epoch <= epoch])
+
+
 def retried_revision(lineage: Lineage, revision: int, write: Write, operation: Operation) -> int | None:
     """A lower revision, from the nearest baseline up, that this operation wrote and no other did."""
     lower = operation.revisions[: bisect_left(operation.revisions, revision)]
@@ -64,10 +69,6 @@ def retried_revision(lineage: Lineage, revision: int, write: Write, operation: O
         if all(each.operations == {write.operation} for each in lineage.revision(earlier).versions.values()):
             return earlier
     return None
-
-
-def is_under_a_baseline(state: Generation, revision: int, writer_epoch: int) -> bool:
-    return any(revision < above and writer_epoch <= epoch for above, epoch in state.covers)
 
 
 def join(
@@ -158,7 +159,7 @@ def _follow(ledger: Ledger, lineage: Lineage, ref: Ref) -> None:
 
 def _find_followers(lineage: Lineage, ref: Ref, version: Version) -> None:
     """A late version, or one whose epoch has dropped, may be followed by what has joined above it."""
-    is_followed = is_under_a_baseline(lineage.state, ref[0], version.writer_epoch)
+    is_followed = lineage.state.is_under_a_baseline(ref[0], version.writer_epoch)
     for child in lineage.revision(ref[0] + 1).versions.values():
         if version.writer_epoch <= child.adopts_through and ref not in child.parents:
             child.parents += (ref,)
@@ -177,9 +178,10 @@ def _add_baseline(ledger: Ledger, lineage: Lineage, revision: int, version: Vers
             retries = lineage.retries()
             for retry in retries[bisect_right(retries, revision) :]:
                 heappush(state.to_release, retry)
-    if not is_under_a_baseline(state, revision - 1, epoch):
+    if not state.is_under_a_baseline(revision - 1, epoch):
         state.covers = [cover for cover in state.covers if cover[0] > revision or cover[1] > epoch]
         state.covers.append((revision, epoch))
+        archiving.plan(ledger, lineage, revision)
         for ref, head in list(state.heads.items()):
             if ref[0] < revision and head.writer_epoch <= epoch:
                 _follow(ledger, lineage, ref)

@@ -6,11 +6,11 @@ from typing import Final
 
 from msgspec import msgpack
 
-from materializer.core import limits
+from materializer.core import digest, limits
 from materializer.core.agenda import Agenda, Task
 from materializer.core.changes import Changes, Index, StoredState
 from materializer.core.lineage import Lineage
-from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id
+from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id, owners_of
 from materializer.core.records import Generation, Memory
 
 _MEMORY: Final = msgpack.Decoder(Memory)
@@ -25,6 +25,7 @@ class Ledger:
         self.changes = Changes()
         self.stored = stored
         self.packed: dict[Id, bytes | None] = {}
+        self.fences: dict[Id, int] = {}
         self.edited: dict[Id, Memory] = {}
         self.lineages: dict[Id, dict[int, Lineage]] = {}
         self.agendas: dict[Id, Agenda] = {}
@@ -38,6 +39,7 @@ class Ledger:
         wanted.update([id_[:TENANT_BYTES] for id_ in wanted])
         if missing := list(wanted.difference(self.packed)):
             self.packed.update(zip(missing, self.stored.roots(missing), strict=True))
+            self.fences.update(self.stored.fences([id_ for id_ in missing if self.packed[id_] is None]))
 
     def prefetch_rows(self, wanted: dict[Lineage, list[bytes]]) -> None:
         """Fetch rows of several lineages in one round trip."""
@@ -54,6 +56,9 @@ class Ledger:
                 self.prefetch([id_])
             packed = self.packed[id_]
             memory = self._memories[id_] = Memory() if packed is None else _MEMORY.decode(packed)
+            if packed is None and id_ in self.fences:
+                memory.forgotten_through = self.fences[id_]
+                memory.digest = digest.share_of(id_, memory)
         return memory
 
     def edit(self, id_: Id) -> Memory:
@@ -69,6 +74,9 @@ class Ledger:
                 self.memory(workflow).forgotten_through or self.memory(id_[:TENANT_BYTES]).forgotten_through
             )
         return retired or self.memory(id_).forgotten_through
+
+    def is_retired_by_owner(self, id_: Id) -> bool:
+        return any(self.memory(owner).forgotten_through for owner in owners_of(id_) if owner != id_)
 
     def end_generations(self, id_: Id, through: int) -> None:
         """Record a forget, and let go of every row of the generations that it ends."""
@@ -104,6 +112,9 @@ class Ledger:
         place = bisect_left(added, member)
         if added[place : place + 1] != [member]:
             added.insert(place, member)
+
+    def remove_member(self, index: Index, member: bytes) -> None:
+        self.changes.removed.setdefault((index, member[:TENANT_BYTES]), []).append(member)
 
     def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
         """The first members strictly between two bounds, with those added in this unit of work."""

@@ -25,7 +25,14 @@ OPEN_GENERATIONS = 1024  # Of one memory: the live one and those that wait for i
 COMMIT_WEIGHT = 500  # An event weighs 1, plus 1 for each source, merge and invalidated revision.
 COMMIT_BYTES = 2 * 1024 * 1024
 CASCADE_STEP = 1000  # Memories and revisions that one step of a cascade visits.
+COLLECTION_STEP = 250  # Tombstones and invalidations that one step collects.
 INLINE_BYTES = 4096  # Of a memory's root record. Past this its rows move to a hash of their own.
 
 # One read. While a cascade is open it checks this many cited revisions itself, then says `unproven`.
 READ_WALK = 4096
+
+# Replicas and what they exchange.
+REPLICAS = 256  # Names in the membership, evicted ones included, and senders that one beacon acknowledges.
+SAMPLED_RECORDS = 32_768  # Distinct records between two marks. Past this a sample of them is compared.
+ASKS = 100  # Memories that one record asks peers for. A replica sends at most one such record a second.
+SNAPSHOT_FRAME_BYTES = 4 * 1024 * 1024  # A bundle of facts takes under a third of this.

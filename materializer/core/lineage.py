@@ -28,6 +28,7 @@ _tagged: Final = Struct(">cQ").pack
 body_key: Final = Struct(">BQ32s").pack  # Of a part, a revision and a content hash.
 _BASELINES: Final = b"B"
 _RETRIES: Final = b"R"
+_UNJOINED: Final = b"U"
 
 
 def revision_key(revision: int) -> bytes:
@@ -47,6 +48,12 @@ def revision_keys(revisions: Iterable[int]) -> list[bytes]:
 
 def operation_key(operation: bytes) -> bytes:
     return b"o" + operation
+
+
+def keys_for_writes(revisions: Iterable[int], operations: Iterable[bytes]) -> list[bytes]:
+    """The rows that offering writes usually takes."""
+    around = [revision + near for revision in revisions for near in (-1, 0, 1)]
+    return [*revision_keys(around), *map(operation_key, operations)]
 
 
 class Lineage:
@@ -93,16 +100,28 @@ class Lineage:
     def revision(self, revision: int) -> Revision:
         row = self._revisions.get(revision)
         if row is None:
-            if not self.is_fetched(revision):
-                self.prefetch_revisions([revision])
-            if packed := self._packed.get(_tagged(b"r", revision)):
-                row = _REVISION.decode(packed)
-            elif revision <= self.state.top and (slot := self.slot(revision))[0]:
-                row = slots.unpack(revision, slot, slots.content_hash(self.slot(revision - 1)))
-            else:
-                row = Revision()
-            self._revisions[revision] = row
+            row = self._revisions[revision] = self.peek(revision)
         return row
+
+    def peek(self, revision: int) -> Revision:
+        """The row as stored. Changes to it are not kept."""
+        if not self.is_fetched(revision):
+            self.prefetch_revisions([revision])
+        if packed := self._packed.get(_tagged(b"r", revision)):
+            return _REVISION.decode(packed)
+        if revision <= self.state.top and (slot := self.slot(revision))[0]:
+            return slots.unpack(revision, slot, slots.content_hash(self.slot(revision - 1)))
+        return Revision()
+
+    def known_revisions(self) -> list[int]:
+        """Ascending. Of a spilled generation, only those among the rows in hand."""
+        found = set()
+        for key, packed in self._packed.items():
+            if packed and key[:1] == b"r":
+                found.add(int.from_bytes(key[1:]))
+            elif packed and key[:1] == b"p":
+                found.update(slots.revisions_in(packed, int.from_bytes(key[1:])))
+        return sorted(found)
 
     def operation(self, operation: bytes) -> Operation:
         key = b"o" + operation
@@ -110,11 +129,18 @@ class Lineage:
 
     def baselines(self) -> list[int]:
         """The revisions at which a baseline has joined, ascending."""
-        return self._open.get(_BASELINES) or self._row(_BASELINES, _NUMBERS)
+        return self._numbers(_BASELINES)
 
     def retries(self) -> list[int]:
         """The revisions at which a write was refused as a retry, ascending."""
-        return self._open.get(_RETRIES) or self._row(_RETRIES, _NUMBERS)
+        return self._numbers(_RETRIES)
+
+    def unjoined_spans(self) -> list[int]:
+        """Where to look for what has not joined, ascending; see `archiving`."""
+        return self._numbers(_UNJOINED)
+
+    def _numbers(self, key: bytes) -> list[int]:
+        return self._open.get(key) or self._row(key, _NUMBERS)
 
     def body(self, part: int, revision: int, content_hash: bytes) -> bytes | None:
         """A stored body. It is held with a leading byte, so that empty content differs from none."""
@@ -147,6 +173,10 @@ class Lineage:
     def take(self, keys: Iterable[bytes], rows: Iterable[bytes | None]) -> None:
         self._packed.update(zip(keys, [row or b"" for row in rows], strict=True))
 
+    def take_all(self, rows: dict[bytes, bytes]) -> None:
+        """Hand over every row of a spilled generation, for reading only."""
+        self.state.rows = self._packed = rows
+
     def prefetch(self, keys: Iterable[bytes]) -> None:
         """Fetch several rows in one round trip. Only speed depends on it."""
         if wanted := self.unfetched(keys):
@@ -155,6 +185,10 @@ class Lineage:
     def prefetch_revisions(self, revisions: Iterable[int]) -> None:
         if self.state.rows is None:
             self.prefetch(revision_keys(revisions))
+
+    def prefetch_for(self, revisions: Iterable[int], operations: Iterable[bytes]) -> None:
+        if self.state.rows is None:
+            self.prefetch(keys_for_writes(revisions, operations))
 
     def is_fetched(self, revision: int) -> bool:
         return self.state.rows is not None or _tagged(b"r", revision) in self._packed

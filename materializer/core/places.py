@@ -2,7 +2,9 @@
 
 from typing import Final, NamedTuple
 
-from msgspec import Struct
+from msgspec import Struct, field
+
+from materializer.core.progress import Progress
 
 DEFAULT_TOPIC: Final = "memory.events"
 
@@ -29,3 +31,8 @@ class Position(Struct, frozen=True):
     leader_epoch: int | None = None
     log_end: int | None = None  # As last reported by the broker; None while the broker is silent.
     stamp: bytes = b""  # Of the commit that stored it.
+    progress: Progress = field(default_factory=Progress)
+
+
+SNAPSHOTS: Final = Partition("(snapshot)", 0)
+"""Holds the position of an import in its file. No Kafka topic can have this name."""

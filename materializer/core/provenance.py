@@ -48,12 +48,21 @@ def cite(ledger: Ledger, lineage: Lineage, revision: int, sources: Collection[No
     prefetch(ledger, sources)
     dependent = lineage.node(revision)
     for source in sources:
-        ledger.add_member("citations", source + dependent)
         id_, generation, cited = names.split_node(source)
-        is_alive = generation > ledger.forgotten_through(id_)
-        if is_alive and cited > ledger.memory(id_).cited_through.get(generation, 0):
-            ledger.edit(id_).cited_through[generation] = cited
+        if generation <= ledger.forgotten_through(id_):
+            continue  # It will never change again.
+        ledger.add_member("citations", source + dependent)
+        ledger.add_member("links", dependent + source)
+        lineage.memory.is_linked = True
+        if cited > ledger.memory(id_).cited_through.get(generation, 0):
+            memory = ledger.edit(id_)
+            memory.cited_through[generation], memory.is_linked = cited, True
     return max((standing_of(ledger, source) for source in sources), default=PROVEN)
+
+
+def uncite(ledger: Ledger, source: Node, dependent: Node) -> None:
+    ledger.remove_member("citations", source + dependent)
+    ledger.remove_member("links", dependent + source)
 
 
 def depend(

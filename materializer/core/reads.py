@@ -8,7 +8,7 @@ from typing import Literal, TypeAlias
 from materializer.core import limits, names, provenance
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage, body_key, revision_keys
-from materializer.core.names import TENANT_BYTES, Node
+from materializer.core.names import TENANT_BYTES, Id, Node
 from materializer.core.records import CONTENT, FOREVER, PROVEN, TAINTED, UNPROVEN, Version
 
 State: TypeAlias = Literal[
@@ -39,7 +39,10 @@ class Read:
 
 
 def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
-    id_ = names.id_of(tenant, workflow, key)
+    return read_id(ledger, names.id_of(tenant, workflow, key), tenant, workflow, key)
+
+
+def read_id(ledger: Ledger, id_: Id, tenant: str = "", workflow: str = "", key: str = "") -> Read:
     forgotten_through = ledger.forgotten_through(id_)
     generation = None if forgotten_through == FOREVER else forgotten_through + 1
     lineage = None if generation is None else ledger.lineage(id_, generation)
@@ -64,13 +67,24 @@ def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
         return Read(
             tenant, workflow, key, "tainted" if standing == TAINTED else "unproven", generation, heads
         )
-    # No content here means that a worker whose clock is ahead of ours has erased it.
     content, head = lineage.body(CONTENT, *winner), lineage.state.heads[winner]
-    if content is None or (head.expires_at is not None and head.expires_at <= ledger.now_ms):
+    # A worker whose clock is ahead of ours may have erased it already.
+    if head.expires_at is not None and (content is None or head.expires_at <= ledger.now_ms):
         return Read(tenant, workflow, key, "expired", generation, heads)
+    if content is None:  # A merge is under way, and has brought only the lineage so far.
+        return Read(tenant, workflow, key, "unproven", generation, heads)
     text = content.decode()
     return Read(
         tenant, workflow, key, "current", generation, heads, revision, text, head.scope, head.expires_at
+    )
+
+
+def is_tainted(ledger: Ledger, sources: tuple[Node, ...]) -> bool:
+    """Whether an open cascade will find these sources tainted."""
+    return (
+        bool(sources)
+        and ledger.stored.has_agenda(sources[0][:TENANT_BYTES])
+        and _walk(ledger, sources) == TAINTED
     )
 
 

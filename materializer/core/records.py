@@ -8,13 +8,14 @@ from typing import Final, TypeAlias
 from msgspec import Struct
 
 from materializer.core.events import LONG_MAX
-from materializer.core.names import Node
+from materializer.core.names import Id, Node
 
 Ref: TypeAlias = tuple[int, bytes]
 """Names a version within a generation: its revision and content hash."""
 
 FOREVER: Final = LONG_MAX
 FINGERPRINT_BYTES: Final = 8
+_FINGERPRINTS: Final = 16  # Per operation. One that delivers more contents than this is broken anyway.
 
 # How far provenance can be trusted. The worst standing among its sources is a version's own.
 PROVEN: Final = 0
@@ -57,6 +58,7 @@ class Pending(Record):
     write: Write
     status: int
     tainted: bool = False
+    is_archived: bool = False  # A baseline would follow it.
 
 
 class Version(Record):
@@ -97,6 +99,15 @@ class Operation(Record):
     contents: list[bytes] = []  # Fingerprints of what it delivered. They decide labels, never state.
     revisions: list[int] = []  # Where its writes joined, ascending.
 
+    def note_content(self, content_hash: bytes) -> bool:
+        """Returns whether the operation has delivered this content before."""
+        fingerprint = content_hash[:FINGERPRINT_BYTES]
+        if fingerprint in self.contents:
+            return True
+        if len(self.contents) < _FINGERPRINTS:
+            self.contents.append(fingerprint)
+        return False
+
 
 class Head(Record):
     writer_epoch: int
@@ -119,19 +130,34 @@ class Generation(Record):
     evidence: bytes = b""  # The digest's share of what is in the rows.
     first_correction: int | None = None  # The lowest joined revision that invalidates another.
     pending: int = 0
-    waiting: int = 0
+    waiting: int = 0  # Of the pending writes, those that wait for lineage and are not archived.
     to_release: list[int] = []  # A heap of revisions whose pending writes may be able to join.
     reused_operations: bool = False  # Whether any operation has joined at two revisions.
     tainted_below: int = 0  # The highest tainted baseline.
     unproven_baselines: set[int] = set()
 
+    def is_under_a_baseline(self, revision: int, writer_epoch: int) -> bool:
+        return any(revision < above and writer_epoch <= epoch for above, epoch in self.covers)
+
 
 class Memory(Record):
     """The root record of a memory. A forgotten workflow or tenant has one too, with no generations."""
 
+    digest: bytes = b""  # Its share of the state digest. First, so that a script can read it alone.
     names: tuple[str, ...] = ()  # Empty while it is only cited.
     generations: dict[int, Generation] = {}
-    digest: bytes = b""  # Its share of the state digest, as last counted.
     gauges: tuple[int, ...] = ()  # Its share of each gauge, as last counted.
     forgotten_through: int = 0
     cited_through: dict[int, int] = {}  # The highest revision that anything cites, by generation.
+    has_tombstone: bool = False  # Its last forget has not been collected.
+    is_linked: bool = False  # It cites or is cited.
+    waiting_since: int | None = None  # Since when, in ms, some write of it has been buffered.
+
+
+class Held(Record):
+    """A tombstone, or with a revision an invalidation, that awaits proof that every member has it."""
+
+    id: Id
+    generation: int
+    revision: int = 0
+    is_relayed: bool = False

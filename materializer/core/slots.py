@@ -41,6 +41,12 @@ def put(page: bytes | None, revision: int, slot: bytes) -> bytes:
     return page[:start].ljust(start, b"\0") + slot + page[start + _SIZE :]
 
 
+def revisions_in(page: bytes, number: int) -> range:
+    """Some may have blank slots."""
+    first = number * PER_PAGE + page[0]
+    return range(first, first + len(page) // _SIZE)
+
+
 def content_hash(slot: bytes) -> bytes:
     return slot[1:33]
 

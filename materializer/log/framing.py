@@ -1,23 +1,12 @@
 """Memory events as Kafka keys and values. A value is in Avro's single-object encoding."""
 
-import json
-from importlib.resources import files
-from io import BytesIO
-
-from fastavro import parse_schema, schemaless_reader, schemaless_writer
-from fastavro.schema import fingerprint, to_parsing_canonical_form
-
 from materializer.core import limits
 from materializer.core.events import MemoryEvent, parse_event
 from materializer.errors import BadRecord
+from materializer.log.single_object import HEADER_BYTES, MARKER, Codec
 
-_CANONICAL = to_parsing_canonical_form(
-    json.loads(files("materializer.log").joinpath("memory_event.avsc").read_bytes())
-)
-_SCHEMA = parse_schema(json.loads(_CANONICAL))
-_MARKER = b"\xc3\x01"
-HEADER = _MARKER + bytes.fromhex(fingerprint(_CANONICAL, "CRC-64-AVRO"))
-_BODY_START = len(HEADER)
+_CODEC = Codec("memory_event.avsc")
+HEADER = _CODEC.header
 # fastavro reads a negative enum index from the end of the symbols, so `kind` is checked with the header.
 _OPENINGS = frozenset(HEADER + bytes([index]) for index in (0, 2, 4, 6))
 
@@ -35,12 +24,7 @@ _BYTES_BESIDE_SOURCES = (
 
 def encode(event: MemoryEvent) -> bytes:
     """The Kafka value. Raises BadRecord (`oversized`) past `limits.RECORD_BYTES`."""
-    buffer = BytesIO()
-    buffer.write(HEADER)
-    schemaless_writer(buffer, _SCHEMA, event.model_dump())
-    if buffer.tell() > limits.RECORD_BYTES:
-        raise _oversized(buffer.tell())
-    return buffer.getvalue()
+    return _CODEC.write(event.model_dump())
 
 
 def check_size(event: MemoryEvent) -> None:
@@ -52,21 +36,14 @@ def check_size(event: MemoryEvent) -> None:
 
 def decode(value: bytes | None) -> MemoryEvent:
     """The event in a Kafka value. Whatever the bytes, raises only BadRecord, which quotes no content."""
-    if value is None or value[: _BODY_START + 1] not in _OPENINGS:
+    if value is None or value[: HEADER_BYTES + 1] not in _OPENINGS:
         raise BadRecord("undecodable", _opening_fault(value))
-    if len(value) > limits.RECORD_BYTES:
-        raise _oversized(len(value))
-    body = BytesIO(value)
-    body.seek(_BODY_START)
+    fields = _CODEC.read(value)
     try:
-        fields = schemaless_reader(body, _SCHEMA)
-    except UnicodeDecodeError:
-        raise BadRecord("undecodable", "a string in the record is not valid UTF-8") from None
-    except Exception:  # fastavro has no error type of its own for bad bytes.
-        raise BadRecord("undecodable", "the record is cut short or corrupt") from None
-    if body.tell() != len(value):
-        raise BadRecord("undecodable", f"the record has trailing bytes ({len(value) - body.tell()})")
-    return parse_event(fields)
+        return parse_event(fields)
+    except BadRecord as fault:
+        fault.may_withhold = fields["kind"] in ("forget", "invalidate") or bool(fields["invalidates"])
+        raise
 
 
 def key_of(event: MemoryEvent) -> bytes:
@@ -79,10 +56,6 @@ def key_of(event: MemoryEvent) -> bytes:
     return b"".join([b"%d:%b" % (len(name), name) for name in encoded])
 
 
-def _oversized(size: int) -> BadRecord:
-    return BadRecord("oversized", f"the record takes {size} bytes, over the limit of {limits.RECORD_BYTES}")
-
-
 def _opening_fault(value: bytes | None) -> str:
     remedy = "send Avro single-object encoding, as `materializer publish` does"
     if value is None:
@@ -93,11 +66,11 @@ def _opening_fault(value: bytes | None) -> str:
         return f"the value looks like Confluent Schema Registry framing or a bare Avro body; {remedy}"
     if value.lstrip().startswith((b"{", b"[")):
         return f"the value looks like JSON; {remedy}"
-    if not value.startswith(_MARKER):
+    if not value.startswith(MARKER):
         return f"the value does not start with the marker C3 01; {remedy}"
-    if len(value) <= _BODY_START:
+    if len(value) <= HEADER_BYTES:
         return "the record is cut short"
     if not value.startswith(HEADER):
-        found, known = (header[len(_MARKER) : _BODY_START].hex() for header in (value, HEADER))
+        found, known = (header[len(MARKER) : HEADER_BYTES].hex() for header in (value, HEADER))
         return f"unknown schema fingerprint {found}; this version reads {known}, that of memory_event.avsc"
     return "the record's kind is not write, invalidate, forget or index"

@@ -21,6 +21,10 @@ class Topic:
     topic_id: str | None
     partitions: int
 
+    @property
+    def log_id(self) -> str:
+        return f"{self.cluster_id}/{self.topic_id}"
+
 
 class Topics:
     def __init__(self, brokers: str) -> None:

@@ -2,39 +2,31 @@
 
 import random
 import time
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 from typing import Final
 
-from msgspec import Struct, structs
+from msgspec import structs
 
-from materializer.core import cascade, closing, intake, limits, names
+from materializer.core import cascade, closing, intake, limits, merging, names
 from materializer.core.events import MemoryEvent
+from materializer.core.facts import Bundle, Repair
 from materializer.core.ledger import Ledger
 from materializer.errors import BadRecord
-from materializer.store import audit, chores, commit, meta, quarantine
-from materializer.store.commit import Commit
+from materializer.replica import tracking
+from materializer.replica.records import Record, batches
+from materializer.store import audit, chores, commit, meta, quarantine, waits
+from materializer.store.commit import AuditLimits, Commit
 from materializer.store.connection import Connection, Meanwhile
-from materializer.store.positions import Claim
+from materializer.store.quarantine import Quarantined
 from materializer.store.reader import now_ms
 from materializer.store.view import Stale, View
 
-_RULE_DETAILS: Final = {
+RULE_DETAILS: Final = {
     "retry_differs": "its operation_id was first seen with other content; a retry must repeat the content",
     "buffer_full": "too many writes of this memory are waiting; send what they wait for, then send it again",
 }
-
-
-class Record(Struct, gc=False):
-    """One record of a partition, or one line of a file."""
-
-    claim: Claim
-    source: str
-    offset: int
-    leader_epoch: int | None
-    size: int
-    item: MemoryEvent | BadRecord
 
 
 class Applier:
@@ -44,13 +36,17 @@ class Applier:
         self,
         connection: Connection,
         replica: str,
-        audit_limit_bytes: int = audit.DEFAULT_LIMIT_BYTES,
+        audit_limits: AuditLimits | None = None,
+        *,
+        home: str | None = None,
         clock: Callable[[], int] = now_ms,
+        on_quarantine: Callable[[Quarantined], object] = lambda _: None,
     ) -> None:
+        """`home` is the home topic, when the records come from Kafka."""
         self._connection = connection
-        self._audit_limit_bytes = audit_limit_bytes
-        self._clock = clock
-        self.meta, self._packed_meta = meta.open_for_writing(connection, replica)
+        self._audit_limits = audit_limits or AuditLimits()
+        self._home, self._clock, self._on_quarantine = home, clock, on_quarantine
+        self.meta, self.packed_meta = meta.open_for_writing(connection, replica)
         self._auditor = audit.Auditor(self.meta.audit_key)
         self._chore_steps = limits.CASCADE_STEP
 
@@ -59,11 +55,11 @@ class Applier:
 
         The next batch is drawn while Redis commits the last, so an iterator that decodes costs no wait.
         """
-        batches = _batches(records)
-        ready = deque(islice(batches, 1))
+        drawn = batches(records)
+        ready = deque(islice(drawn, 1))
         while ready:
             self._apply_contended(
-                ready.popleft(), limits.CASCADE_STEP, lambda: ready.extend(islice(batches, 1))
+                ready.popleft(), limits.CASCADE_STEP, lambda: ready.extend(islice(drawn, 1))
             )
 
     def _apply_contended(self, batch: Sequence[Record], steps: int, meanwhile: Meanwhile = None) -> None:
@@ -82,36 +78,61 @@ class Applier:
     def _commit_batch(self, batch: Sequence[Record], steps: int, meanwhile: Meanwhile) -> None:
         view = View(self._connection)
         ledger = Ledger(view, self._clock(), steps)
-        events = [record.item for record in batch if not isinstance(record.item, BadRecord)]
+        events = [record.item for record in batch if type(record.item) is MemoryEvent]
         ids = [names.id_of(event.tenant_id, event.workflow_id, event.memory_key) for event in events]
         intake.prefetch(ledger, events, ids)
+        if len(events) < len(batch):
+            ledger.prefetch([record.item.id for record in batch if isinstance(record.item, Bundle)])
 
-        work, deliveries, next_id = Commit(meanwhile=meanwhile), [], iter(ids).__next__
+        work, next_id = Commit(meanwhile=meanwhile), iter(ids).__next__
+        deliveries: list[audit.Delivery] = []
+        refused: list[Quarantined] = []
         for record in batch:
             source, offset, item = record.source, record.offset, record.item
-            if isinstance(item, BadRecord):
-                delivery = audit.Delivery(source, offset, "quarantined", item.cause)
-            else:
-                delivery = self._auditor.describe(
-                    source, offset, item, intake.receive(ledger, item, next_id())
-                )
-            if delivery.outcome == "quarantined":
-                detail = str(item) if isinstance(item, BadRecord) else _RULE_DETAILS[delivery.reason]
-                work.extra.append(
-                    quarantine.add(quarantine.Quarantined(source, offset, delivery.reason, detail))
-                )
-            deliveries.append(delivery)
+            if type(item) is MemoryEvent:
+                verdict = intake.receive(ledger, item, next_id())
+                deliveries.append(self._auditor.describe(source, offset, item, verdict))
+                if verdict.outcome == "quarantined":
+                    refused.append(_refused_by_rule(record, verdict.reason))
+            elif isinstance(item, BadRecord):
+                deliveries.append(audit.Delivery(source, offset, "quarantined", item.cause))
+                refused.append(Quarantined(source, offset, item.cause, str(item), item.may_withhold))
+            elif isinstance(item, Repair):
+                if item.replica != self.meta.replica:
+                    work.extra += map(waits.note_ask, item.asks)
+                if item.bundle is not None:
+                    reason = "repair" if merging.merge(ledger, item.bundle) else "partial_repair"
+                    deliveries.append(
+                        audit.Delivery(source, offset, "merged", reason, source_region=item.replica)
+                    )
+            elif isinstance(item, Bundle) and not merging.merge(ledger, item):
+                refused.append(_refused_by_rule(record, "buffer_full"))
         cascade.advance(ledger)
 
         work.changes = closing.close(ledger)
         work.outcomes.update([delivery.outcome for delivery in deliveries])
+        del work.outcomes["merged"]  # Outcomes count memory events.
         work.audit_entry = audit.pack_entry(deliveries)
-        for last in {id(record.claim): record for record in batch}.values():
+        work.extra += [command for each in refused for command in quarantine.add(each)]
+        self._move(batch, max([event.writer_epoch for event in events], default=0), work)
+        self.submit(work, view)
+        for each in refused:
+            self._on_quarantine(each)
+
+    def _move(self, batch: Sequence[Record], writer_epoch: int, work: Commit) -> None:
+        by_claim: dict[int, list[Record]] = defaultdict(list)
+        for record in batch:
+            by_claim[id(record.claim)].append(record)
+        for records in by_claim.values():
+            last = records[-1]
             position = structs.replace(
                 last.claim.position, offset=last.offset + 1, leader_epoch=last.leader_epoch
             )
+            if self._home is not None:
+                progress = tracking.track(self._connection, self.meta.replica, self._home, records, work)
+                progress.writer_epoch = max(progress.writer_epoch, writer_epoch)
+                position = structs.replace(position, progress=progress)
             work.moves.append((last.claim, position))
-        self.submit(work, view)
 
     def do_chores(self) -> bool:
         """Take one bounded step of open cascades and of expiry. Returns whether anything was due."""
@@ -133,18 +154,9 @@ class Applier:
 
     def submit(self, work: Commit, view: View | None = None) -> None:
         view = view or View(self._connection)
-        commit.submit(self._connection, self._packed_meta, self._audit_limit_bytes, view, work)
+        commit.submit(self._connection, self.packed_meta, self._audit_limits, view, work)
 
 
-def _batches(records: Iterable[Record]) -> Iterator[Sequence[Record]]:
-    batch: list[Record] = []
-    weight = size = 0
-    for record in records:
-        batch.append(record)
-        weight += 1 if isinstance(record.item, BadRecord) else record.item.weight
-        size += record.size
-        if weight >= limits.COMMIT_WEIGHT or size >= limits.COMMIT_BYTES:
-            yield batch
-            batch, weight, size = [], 0, 0
-    if batch:
-        yield batch
+def _refused_by_rule(record: Record, reason: str) -> Quarantined:
+    was_dropped = reason == "buffer_full"  # A retry that differs is still offered to the lineage.
+    return Quarantined(record.source, record.offset, reason, RULE_DETAILS[reason], was_dropped)

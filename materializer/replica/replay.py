@@ -1,23 +1,27 @@
 """Applies events that come from files, not from Kafka, through the same rules and commits."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from materializer.core import limits
 from materializer.core.events import MemoryEvent
 from materializer.core.places import Partition
 from materializer.errors import BadRecord
-from materializer.replica.applier import Applier, Record
-from materializer.store import positions
+from materializer.replica.applier import Applier
+from materializer.replica.records import Record
+from materializer.store import lease, positions
 from materializer.store.connection import Connection
+from materializer.store.quarantine import Quarantined
 
 
 def replay(
     connection: Connection,
     items: Iterable[tuple[str, int, MemoryEvent | BadRecord]],
     batch_size: int = limits.COMMIT_WEIGHT,
+    on_quarantine: Callable[[Quarantined], object] = lambda _: None,
 ) -> None:
     """Each item has its file and its number there. Returns when every cascade has finished."""
-    applier = Applier(connection, "replay")
+    applier = Applier(connection, "replay", on_quarantine=on_quarantine)
+    lease.grant_for_good(connection)
     [claim] = positions.claim(connection, [Partition("files", 0)])
     batch: list[Record] = []
     size = 0

@@ -7,39 +7,45 @@ fetch from the positions stored there.
 import random
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Final
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Final, NamedTuple
 
 import structlog
 
-from materializer.core.places import Partition
 from materializer.errors import Unavailable
 from materializer.log.consumer import Fetched, GroupConsumer
+from materializer.log.outbox import Outbox
 from materializer.log.topics import Topic, Topics
+from materializer.replica import repairer
 from materializer.replica.applier import Applier
+from materializer.replica.collector import Collector
+from materializer.replica.heartbeat import Heartbeat
+from materializer.replica.settings import WorkerSettings
 from materializer.replica.tenure import Tenure
-from materializer.store import audit, positions, setup
+from materializer.store import positions
 from materializer.store.commit import Fenced
 from materializer.store.connection import Connection
+from materializer.store.quarantine import Quarantined
 
 log = structlog.get_logger()
 
 _IDLE_WAIT_S: Final = 0.1
-_HEARTBEAT_S: Final = 1.0
-_TOPIC_CHECK_S: Final = 5.0
+_BEAT_WAIT_S: Final = 0.01
 _BACKOFF_MIN_S: Final = 0.1
 _BACKOFF_MAX_S: Final = 3.0
 _FENCED_WAIT_S: Final = 1.5  # Long enough to hear from the group whether the partitions are still ours.
 _CHORE_STEPS_PER_BATCH: Final = 4
 
 
-@dataclass(frozen=True)
-class WorkerSettings:
-    replica: str
-    kafka: str
-    topics: tuple[str, ...]  # The first is home.
-    members: tuple[str, ...] = ()
-    audit_limit_bytes: int = audit.DEFAULT_LIMIT_BYTES
+class _Moved(Exception):
+    """A position had to start over."""
+
+
+class _Jobs(NamedTuple):
+    tenure: Tenure
+    heartbeat: Heartbeat
+    collector: Collector
 
 
 class Worker:
@@ -48,11 +54,13 @@ class Worker:
         self._connection = connection
         self._admin = Topics(settings.kafka)
         self._consumer = GroupConsumer(settings.kafka, f"materializer.{settings.replica}", settings.topics)
-        self._tenure: Tenure | None = None
+        self._outbox = Outbox(settings.kafka, settings.topics[0])
+        self._background = ThreadPoolExecutor(1)
+        self._jobs: _Jobs | None = None
         self._topics: dict[str, Topic | None] = {}
-        self._has_chores = False
+        self._has_chores = self._has_garbage = False
         self._backoff_s = _BACKOFF_MIN_S
-        self._claim_at = self._heartbeat_at = self._topic_check_at = self._chores_at = 0.0
+        self._claim_at = self._chores_at = 0.0
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Waits out any outage. Raises Refused when the set-up is unsafe."""
@@ -61,16 +69,22 @@ class Worker:
             while not should_stop():
                 self.step()
         finally:
+            self._background.shutdown()
+            self._outbox.close()
             self._consumer.close()
         log.info("stopped")
 
     def step(self) -> None:
-        fetched = self._consumer.fetch(0 if self._has_chores else _IDLE_WAIT_S)
+        is_beating = self._jobs is not None and self._jobs.heartbeat.is_in_progress
+        is_busy = self._has_chores or self._has_garbage
+        fetched = self._consumer.fetch(0 if is_busy else _BEAT_WAIT_S if is_beating else _IDLE_WAIT_S)
         try:
-            if self._tenure is not None and self._consumer.is_fetching:
-                self._work(self._tenure, fetched)
+            if self._jobs is not None and self._consumer.is_fetching:
+                self._work(self._jobs, fetched)
             elif time.monotonic() >= self._claim_at:
                 self._claim()
+        except _Moved:
+            self._let_go(0)
         except Fenced:
             log.warning("fenced", detail="another worker took over, or Redis lost writes")
             self._let_go(_FENCED_WAIT_S)
@@ -81,58 +95,77 @@ class Worker:
 
     def _let_go(self, wait_s: float) -> None:
         self._consumer.stop()
-        self._tenure, self._has_chores = None, False
+        self._jobs, self._has_chores, self._has_garbage = None, False, False
         self._claim_at = time.monotonic() + wait_s
 
     def _claim(self) -> None:
-        applier = Applier(self._connection, self._settings.replica, self._settings.audit_limit_bytes)
-        tenure = Tenure(applier, positions.claim(self._connection, self._consumer.assigned))
-        self._check_topics(tenure)
+        settings, connection, home = self._settings, self._connection, self._settings.topics[0]
+        applier = Applier(
+            connection, settings.replica, settings.audit, home=home, on_quarantine=_log_quarantine
+        )
+        if self._backoff_s > _BACKOFF_MIN_S:
+            _do_chores(applier)  # Erasure needs no Kafka, and frees room in a Redis too full to claim in.
+        tenure = Tenure(applier, positions.claim(connection, self._consumer.assigned), home)
+        tenure.check_identity(self._describe_topics())
         self._consumer.start(tenure.positions)
-        self._admin.ask_for_log_ends(tenure.positions)
-        self._tenure, self._heartbeat_at = tenure, 0.0
+        check = partial(self._check_topics, tenure)
+        heartbeat = Heartbeat(
+            settings, connection, tenure, self._admin, self._outbox, self._background, check
+        )
+        self._jobs = _Jobs(tenure, heartbeat, Collector(connection, applier, self._outbox))
         if tenure.positions:
             log.info("claimed", offsets={str(each): at.offset for each, at in tenure.positions.items()})
 
-    def _work(self, tenure: Tenure, fetched: Fetched) -> None:
+    def _work(self, jobs: _Jobs, fetched: Fetched) -> None:
+        tenure, heartbeat, collector = jobs
         tenure.apply(fetched)
         if fetched.fault is not None:
             raise Unavailable(f"Kafka could not deliver {fetched.fault}")
         if fetched.lost is not None:
-            if not self._check_topics(tenure):
-                tenure.skip_to(fetched.lost, self._admin.log_start(fetched.lost))
-            return self._let_go(0)
+            self._check_topics(tenure)
+            tenure.skip_to(fetched.lost, self._admin.log_start(fetched.lost))
+            raise _Moved
 
-        now = time.monotonic()
-        if now >= self._topic_check_at and self._check_topics(tenure):
-            return self._let_go(0)
-        if now >= self._heartbeat_at and (log_ends := self._admin.log_ends()) is not None:
-            self._heartbeat(tenure, log_ends)
-        if (self._has_chores or now >= self._chores_at) and self._does_chores():
-            self._has_chores = all(tenure.applier.do_chores() for _ in range(_CHORE_STEPS_PER_BATCH))
-            self._chores_at = now + _IDLE_WAIT_S
+        beats = heartbeat.count
+        heartbeat.step(is_idle=not fetched.messages)
+        if has_beaten := heartbeat.count > beats:
+            self._consumer.report(tenure.positions)
+            if self._backoff_s > _BACKOFF_MIN_S and beats:
+                log.info("recovered")
+                self._backoff_s = _BACKOFF_MIN_S
+        if tenure.lead is not None:
+            if has_beaten or self._has_garbage:
+                self._has_garbage = all(collector.step() for _ in range(_CHORE_STEPS_PER_BATCH))
+            if has_beaten:
+                repairer.step(self._connection, self._outbox, self._settings.repair_after_ms)
+        if (self._has_chores or time.monotonic() >= self._chores_at) and self._does_chores():
+            self._has_chores = _do_chores(tenure.applier)
+            self._chores_at = time.monotonic() + _IDLE_WAIT_S
 
     def _does_chores(self) -> bool:
         """One busy worker does them, and any idle one: more would only get in each other's way."""
         assigned = self._consumer.assigned
         return not assigned or any(partition.number == 0 for partition in assigned)
 
-    def _heartbeat(self, tenure: Tenure, log_ends: dict[Partition, int]) -> None:
-        counts = {name: topic.partitions if topic else 0 for name, topic in self._topics.items()}
-        tenure.heartbeat(log_ends, [setup.record(setup.Setup(counts, list(self._settings.members)))])
-        self._consumer.report(tenure.positions)
-        self._admin.ask_for_log_ends(tenure.positions)
-        if self._backoff_s > _BACKOFF_MIN_S and self._heartbeat_at:
-            log.info("recovered")
-            self._backoff_s = _BACKOFF_MIN_S
-        self._heartbeat_at = time.monotonic() + _HEARTBEAT_S
+    def _check_topics(self, tenure: Tenure) -> dict[str, Topic | None]:
+        if tenure.check_identity(self._describe_topics()):
+            raise _Moved
+        return self._topics
 
-    def _check_topics(self, tenure: Tenure) -> bool:
-        """Returns whether a position had to start over."""
+    def _describe_topics(self) -> dict[str, Topic | None]:
         for name in self._settings.topics:
             topic = self._admin.describe(name)
             if topic is None and self._topics.get(name, True):
                 log.warning("topic_missing", topic=name, detail="it will be read as soon as it exists")
             self._topics[name] = topic
-        self._topic_check_at = time.monotonic() + _TOPIC_CHECK_S
-        return tenure.check_identity(self._topics)
+        return self._topics
+
+
+def _do_chores(applier: Applier) -> bool:
+    return all(applier.do_chores() for _ in range(_CHORE_STEPS_PER_BATCH))
+
+
+def _log_quarantine(record: Quarantined) -> None:
+    log.warning(
+        "quarantined", source=record.source, offset=record.offset, cause=record.cause, detail=record.detail
+    )

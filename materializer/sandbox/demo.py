@@ -1,22 +1,18 @@
 """The incident: a correction, then 200 delayed events, through Kafka and a worker."""
 
-import time
 from dataclasses import dataclass
 from importlib.resources import as_file, files
-from typing import Final
 
 from materializer.core.events import MemoryEvent
 from materializer.core.places import DEFAULT_TOPIC
 from materializer.core.reads import Read
-from materializer.errors import BadRecord, Unavailable
+from materializer.errors import BadRecord
 from materializer.log import framing
 from materializer.log.files import read_events
 from materializer.log.producer import Sender
 from materializer.sandbox.region import Region
 from materializer.store import reader, totals
 from materializer.store.connection import Connection
-
-_PATIENCE_S: Final = 60
 
 
 @dataclass(frozen=True)
@@ -43,13 +39,11 @@ def play_incident(region: Region) -> Comparison:
 
     writes = [event for event in events if event.kind == "write"]
     correction = next(write for write in writes if write.invalidates)
-    deadline = time.monotonic() + _PATIENCE_S
     with Connection(region.redis) as connection:
-        while sum((seen := totals.load(connection)).outcomes.values()) < len(events):
-            region.check()
-            if time.monotonic() > deadline:
-                raise Unavailable(f"the worker did not apply the events within {_PATIENCE_S} seconds")
-            time.sleep(0.05)
+        region.wait_until(
+            lambda: sum(totals.load(connection).outcomes.values()) >= len(events), "apply the events"
+        )
+        seen = totals.load(connection)
         names = correction.tenant_id, correction.workflow_id or "", correction.memory_key or ""
         read = reader.read(connection, *names)
     delayed = len(events) - events.index(correction) - 1

@@ -1,19 +1,23 @@
 """One throwaway region: a Redis, a broker and a worker."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from threading import Event
 
 from materializer.core.places import DEFAULT_TOPIC
+from materializer.errors import Unavailable
 from materializer.log.embedded import embedded_broker
-from materializer.replica.worker import Worker, WorkerSettings
+from materializer.replica.settings import WorkerSettings
+from materializer.replica.worker import Worker
 from materializer.sandbox.redis_server import RedisServer
-from materializer.store import meta
+from materializer.store import meta, totals
 from materializer.store.connection import Connection
 
 REPLICA = "sandbox"
+_PATIENCE_S = 60
 
 
 @dataclass(frozen=True)
@@ -26,6 +30,14 @@ class Region:
         """Raises whatever ended the worker, if it has ended."""
         if self.worker.done():
             self.worker.result()
+
+    def wait_until(self, is_done: Callable[[], bool], doing: str) -> None:
+        deadline = time.monotonic() + _PATIENCE_S
+        while not is_done():
+            self.check()
+            if time.monotonic() > deadline:
+                raise Unavailable(f"the worker did not {doing} within {_PATIENCE_S} seconds")
+            time.sleep(0.05)
 
 
 @contextmanager
@@ -40,6 +52,8 @@ def start_region() -> Iterator[Region]:
         meta.open_for_writing(connection, REPLICA)
         worker = Worker(WorkerSettings(REPLICA, kafka, (DEFAULT_TOPIC,), (REPLICA,)), connection)
         try:
-            yield Region(kafka, redis.url, thread.submit(worker.run, stopping.is_set))
+            region = Region(kafka, redis.url, thread.submit(worker.run, stopping.is_set))
+            region.wait_until(lambda: totals.load(connection).has_lease, "start")
+            yield region
         finally:
             stopping.set()

@@ -11,8 +11,6 @@ from materializer.core.names import hasher
 from materializer.store import keys, streams
 from materializer.store.connection import Connection
 
-DEFAULT_LIMIT_BYTES: Final = 128 * 1024 * 1024
-
 
 class Delivery(Struct, array_like=True, gc=False):
     """Field order is the format. The event's fields are absent when the record could not be read."""

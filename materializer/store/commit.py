@@ -4,14 +4,14 @@ import secrets
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import msgpack, structs
 
 from materializer.core.changes import Changes
 from materializer.core.digest import DIGEST_BYTES
 from materializer.core.places import Position
-from materializer.store import keys
+from materializer.store import fences, keys
 from materializer.store.connection import Command, Connection, Meanwhile, Script
 from materializer.store.positions import Claim
 from materializer.store.view import STAMP_BYTES, Stale, View
@@ -34,6 +34,13 @@ class Fenced(Exception):
     """The claim no longer holds: another worker took over, or Redis went back in time. Claim again."""
 
 
+class AuditLimits(NamedTuple):
+    """The trail drops its oldest entries past either."""
+
+    size_bytes: int = 128 * 1024 * 1024
+    age_ms: int = 30 * 24 * 3600 * 1000
+
+
 @dataclass
 class Commit:
     changes: Changes = field(default_factory=Changes)
@@ -41,11 +48,14 @@ class Commit:
     outcomes: Counter[str] = field(default_factory=Counter)
     audit_entry: bytes = b""
     extra: list[Command] = field(default_factory=list)  # Further writes, such as quarantine entries.
+    stamped: dict[bytes, bytes] = field(default_factory=dict)  # Strings to store behind the commit's stamp.
     frees_memory: bool = False  # Lets it run on a Redis that is full.
     meanwhile: Meanwhile = None
 
 
-def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: View, commit: Commit) -> None:
+def submit(
+    connection: Connection, packed_meta: bytes, audit: AuditLimits, view: View, commit: Commit
+) -> None:
     """Write all of it or none. On success the claims hold their new positions.
 
     Raises Stale or Fenced when nothing was written. After any other error it is not known whether it was.
@@ -58,7 +68,7 @@ def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: V
         b"".join(view.stamps.values()),
         digest_change,
         commit.audit_entry,
-        audit_limit,
+        *audit,
         len(commit.moves),
     ]
     packed = [msgpack.encode(structs.replace(position, stamp=stamp)) for _, position in commit.moves]
@@ -67,7 +77,11 @@ def submit(connection: Connection, packed_meta: bytes, audit_limit: int, view: V
     arguments.append(len(view.ranges))
     for checked_range in view.ranges:
         arguments += checked_range
-    for command in (*_effects(changes, stamp), *_counts(commit), *commit.extra):
+    commands = [*_effects(changes, stamp), *_counts(commit), *commit.extra]
+    commands += [("SET", key, stamp + value) for key, value in commit.stamped.items()]
+    if changes.fences:
+        commands += [*fences.rewrite(connection, changes.fences), ("SET", keys.FENCE_STAMP, stamp)]
+    for command in commands:
         arguments.append(len(command))
         arguments += command
 
@@ -97,11 +111,12 @@ def _effects(changes: Changes, stamp: bytes) -> Iterator[Command]:
     for tenant, is_open in changes.agendas.items():
         yield ("SET", keys.agenda_stamp(tenant), stamp) if is_open else ("DEL", keys.agenda_stamp(tenant))
         yield ("SADD" if is_open else "SREM", keys.CASCADES, tenant)
-    yield from _chunked(
-        ["ZREM", keys.EXPIRIES], [node for node, due in changes.expiries.items() if due is None]
-    )
-    due = [part for node, at in changes.expiries.items() if at is not None for part in (b"%d" % at, node)]
-    yield from _chunked(["ZADD", keys.EXPIRIES], due)
+    for key, times in ((keys.EXPIRIES, changes.expiries), (keys.WAITS, changes.waits)):
+        yield from _chunked(["ZREM", key], [member for member, at in times.items() if at is None])
+        scored = [part for member, at in times.items() if at is not None for part in (b"%d" % at, member)]
+        yield from _chunked(["ZADD", key], scored)
+    for record in changes.held:
+        yield ("XADD", keys.HELD, "*", "record", msgpack.encode(record))
 
 
 def _counts(commit: Commit) -> Iterator[Command]:

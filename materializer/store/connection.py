@@ -1,10 +1,12 @@
 """A connection to Redis that fails in the product's terms and never retries by itself."""
 
+import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any, Final, Self, TypeAlias
+from urllib.parse import urlsplit
 
 import hiredis
 import redis
@@ -40,10 +42,18 @@ class Connection:
                 socket_timeout=_TIMEOUT_S,
                 socket_connect_timeout=_TIMEOUT_S,
             )
-        except ValueError:
-            # The library's message can quote the URL, and with it a password.
-            raise MaterializerError("the Redis URL should look like redis://HOST:PORT/DB") from None
-        settings = self._redis.connection_pool.connection_kwargs
+            pool = self._redis.connection_pool
+            settings = pool.connection_kwargs
+            pool.connection_class(**settings)  # Finds unknown options. It does not connect.
+            is_sound = settings["protocol"] == 2 and "decode_responses" not in settings
+        except (ValueError, TypeError, redis.RedisError):
+            is_sound = False  # The library's message can quote the URL, and with it a password.
+        # The library takes a database that is not a number for database 0.
+        if not is_sound or not ("path" in settings or re.fullmatch("/?[0-9]*/?", urlsplit(url).path)):
+            raise MaterializerError(
+                "the Redis URL should look like redis://HOST:PORT/DB, or rediss://... for TLS. "
+                "Its options can be those of redis-py, except protocol and decode_responses"
+            )
         self.address: str = settings.get("path") or f"{settings.get('host')}:{settings.get('port', 6379)}"
 
     def __enter__(self) -> Self:
@@ -102,6 +112,8 @@ class Connection:
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
             raise Refused(f"Redis at {self.address} refuses these credentials: {error}") from None
         except redis.RedisError as error:
+            if "DB index is out of range" in str(error):
+                raise Refused(f"Redis at {self.address} has no database with the URL's number") from None
             # Besides outages: out of memory, read-only after a failover, loading, busy.
             raise Unavailable(f"Redis at {self.address} is unavailable: {error}") from None
 

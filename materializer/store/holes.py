@@ -1,7 +1,11 @@
 """Stretches of the log that this replica never applied. While there is one, it serves no reads."""
 
+import secrets
+
 from msgspec import Struct, json
 
+from materializer.core.places import Partition
+from materializer.core.progress import Gap, Progress
 from materializer.store import actions, keys
 from materializer.store.connection import Command, Connection, fields
 
@@ -13,8 +17,16 @@ class Hole(Struct):
     detail: str
 
 
-def add(hole: Hole) -> Command:
-    return ("HSET", keys.HOLES, hole.id, json.encode(hole))
+def add(progress: Progress, partition: Partition, gap: Gap, detail: str) -> list[Command]:
+    """Note the hole in `progress`, and return the commands to commit with it."""
+    hole = Hole(secrets.token_hex(4), str(partition), gap.cause, detail)
+    commands: list[Command] = [("HSET", keys.HOLES, hole.id, json.encode(hole)), ("DEL", keys.LEASE)]
+    # A faulty mirror can skip records without end, and whatever covers its last hole covers the others.
+    for earlier in [id_ for id_, other in progress.gaps.items() if other.cause == gap.cause == "skipped"]:
+        del progress.gaps[earlier]
+        commands.append(("HDEL", keys.HOLES, earlier))
+    progress.gaps[hole.id] = gap
+    return commands
 
 
 def parse(reply: list[bytes]) -> list[Hole]:
@@ -29,3 +41,11 @@ def load(connection: Connection) -> list[Hole]:
 def accept(connection: Connection, hole: Hole, who: str, why: str) -> None:
     action = actions.Action(f"accepted the loss on {hole.source}: {hole.detail}", who, why)
     connection.pipeline([actions.record(action), ("HDEL", keys.HOLES, hole.id)], atomic=True)
+
+
+def close_as_covered(hole: Hole) -> list[Command]:
+    """To be sent atomically."""
+    action = actions.Action(
+        f"closed the hole on {hole.source}: {hole.detail}", "materializer", "a snapshot covers it"
+    )
+    return [actions.record(action), ("HDEL", keys.HOLES, hole.id)]

@@ -1,4 +1,4 @@
-"""Every Redis key. Names never appear in one: only their fixed-width IDs do.
+"""Every Redis key. The names of memories never appear in one: only their fixed-width IDs do.
 
 All keys of a shard share a hash tag. A store has one shard, and records that count in `META`.
 """
@@ -7,6 +7,7 @@ from typing import Final
 
 from materializer.core.changes import Index, Line
 from materializer.core.names import Id
+from materializer.core.places import Partition
 
 _SHARD: Final = b"mz:{0}:"
 
@@ -21,8 +22,22 @@ CASCADES: Final = _SHARD + b"cascades"  # Set: tenants with an agenda.
 EXPIRIES: Final = _SHARD + b"expiries"  # Sorted set: nodes, by when a body of theirs expires.
 QUARANTINE: Final = _SHARD + b"quarantine"  # Stream: one entry per record.
 AUDIT: Final = _SHARD + b"audit"  # Stream: one entry per commit.
-AUDIT_SIZES: Final = _SHARD + b"audit-sizes"  # List: the bytes in each entry of `AUDIT`.
+AUDIT_SIZES: Final = _SHARD + b"audit-sizes"  # List: the time and size of each entry of `AUDIT`.
 ACTIONS: Final = _SHARD + b"actions"  # Stream: what operators decided, and why.
+HOLDS: Final = _SHARD + b"holds"  # Hash by partition: quarantined records that may be forgets.
+CLOCK: Final = _SHARD + b"clock"  # String: the last tick drawn.
+LEASE: Final = _SHARD + b"lease"  # String that expires: while it is there, the replica may serve.
+COMEBACK: Final = _SHARD + b"comeback"  # String: the packed `Comeback`, while there is one.
+WAIVED: Final = _SHARD + b"waived"  # Set: members whose answer the comeback need not wait for.
+MEMBERS: Final = _SHARD + b"members"  # Set: packed changes of membership.
+HELD: Final = _SHARD + b"held"  # Stream: tombstones and invalidations that are not yet stable.
+ROUNDS: Final = _SHARD + b"rounds"  # String: a commit's stamp, then the open rounds of proof.
+FENCES: Final = _SHARD + b"fences"  # Sorted set: blocks of fences, in bytewise order.
+FENCE_STAMP: Final = _SHARD + b"fence-stamp"  # String: of the commit that last changed `FENCES`.
+CATALOG: Final = _SHARD + b"catalog"  # Sorted set: every ID that has a root, in bytewise order.
+WAITS: Final = _SHARD + b"waits"  # Sorted set: memories with buffered writes, by when to count from.
+ASKED: Final = _SHARD + b"asked"  # Hash by ID: the digest of a peer that asks for its lineage.
+BARRIER: Final = _SHARD + b"barrier"  # String: written only so that WAIT has a write to wait for.
 
 ROOT: Final = _SHARD + b"m:"  # Followed by an ID. String: a commit's stamp, then the packed `Memory`.
 ROWS: Final = _SHARD + b"r:"
@@ -35,7 +50,12 @@ def rows(line: Line) -> bytes:
 
 def index(name: Index, tenant: Id) -> bytes:
     """Sorted set, in bytewise order."""
-    return b"%b%b:%b" % (_SHARD, name.encode(), tenant)
+    return CATALOG if name == "catalog" else b"%b%b:%b" % (_SHARD, name.encode(), tenant)
+
+
+def sample(partition: Partition, sender: str) -> bytes:
+    """String: checksums of the records since the sender's last mark."""
+    return _SHARD + f"sample:{partition}:{sender}".encode()
 
 
 def agenda_stamp(tenant: Id) -> bytes:

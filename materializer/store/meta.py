@@ -21,6 +21,7 @@ class Meta(_Versioned):
 
     replica: str
     audit_key: bytes  # Keys the content hashes in the audit trail.
+    incarnation: str  # Tells this store's beacons from those of an earlier one of the same name.
     shards: int = 1
 
 
@@ -30,10 +31,15 @@ def parse(connection: Connection, packed: bytes | None) -> Meta:
             f"Redis at {connection.address} holds no replica. "
             "Check the URL and its database number, or start one with `materializer run`"
         )
-    found = msgspec.json.decode(packed, type=_Versioned).format
-    if found > FORMAT:
-        raise Refused(f"the store has format {found}, and this release reads up to {FORMAT}. Upgrade it")
-    return msgspec.json.decode(packed, type=Meta)
+    try:
+        found = msgspec.json.decode(packed, type=_Versioned).format
+        if found > FORMAT:
+            raise Refused(f"the store has format {found}, and this release reads up to {FORMAT}. Upgrade it")
+        return msgspec.json.decode(packed, type=Meta)
+    except (msgspec.DecodeError, UnicodeError):
+        raise Refused(
+            f"Redis at {connection.address} has something else under {keys.META.decode()}"
+        ) from None
 
 
 def load(connection: Connection) -> Meta:
@@ -45,7 +51,7 @@ def open_for_writing(connection: Connection, replica: str) -> tuple[Meta, bytes]
     _check_server(connection)
     packed = connection.call("GET", keys.META)
     if packed is None:
-        fresh = msgspec.json.encode(Meta(FORMAT, replica, secrets.token_bytes(32)))
+        fresh = msgspec.json.encode(Meta(FORMAT, replica, secrets.token_bytes(32), secrets.token_hex(8)))
         packed = connection.call("SET", keys.META, fresh, "NX", "GET") or fresh
     meta = parse(connection, packed)
     if meta.replica != replica:

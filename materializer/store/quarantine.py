@@ -5,11 +5,14 @@ forgotten, and a record that cannot be read cannot be matched to that request.
 """
 
 from collections.abc import Iterator, Sequence
+from typing import Final
 
 from msgspec import Struct, json
 
 from materializer.store import actions, keys, streams
-from materializer.store.connection import Command, Connection
+from materializer.store.connection import Command, Connection, Script
+
+_DISMISS: Final = Script("dismiss")
 
 
 class Quarantined(Struct):
@@ -17,10 +20,13 @@ class Quarantined(Struct):
     offset: int
     cause: str
     detail: str
+    holds_watermark: bool = False  # It may be a forget or a correction.
 
 
-def add(record: Quarantined) -> Command:
-    return ("XADD", keys.QUARANTINE, "*", "record", json.encode(record))
+def add(record: Quarantined) -> Iterator[Command]:
+    yield ("XADD", keys.QUARANTINE, "*", "record", json.encode(record))
+    if record.holds_watermark:
+        yield ("HINCRBY", keys.HOLDS, record.source, 1)
 
 
 def entries(connection: Connection) -> Iterator[tuple[streams.Entry, Quarantined]]:
@@ -34,7 +40,7 @@ def dismiss(
     for first in range(0, len(found), 500):
         page = found[first : first + 500]
         places = ", ".join(f"{record.source}@{record.offset} ({record.cause})" for _, record in page)
-        action = actions.record(actions.Action(f"dismissed from quarantine: {places}", who, why))
-        connection.pipeline(
-            [action, ("XDEL", keys.QUARANTINE, *[entry.id for entry, _ in page])], atomic=True
-        )
+        arguments = [json.encode(actions.Action(f"dismissed from quarantine: {places}", who, why))]
+        for entry, record in page:
+            arguments += (entry.id.encode(), record.source.encode() if record.holds_watermark else b"")
+        connection.run(_DISMISS, [keys.QUARANTINE, keys.HOLDS, keys.ACTIONS], arguments)

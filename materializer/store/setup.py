@@ -3,12 +3,15 @@
 from msgspec import Struct, json
 
 from materializer.store import keys
+from materializer.store.commit import AuditLimits
 from materializer.store.connection import Command
 
 
 class Setup(Struct):
     topics: dict[str, int]  # Partition counts, home topic first. Zero for a topic that does not exist.
-    members: list[str]
+    lease_ms: int
+    repair_after_ms: int
+    audit: AuditLimits
 
 
 def record(setup: Setup) -> Command:

@@ -1,22 +1,30 @@
-"""The store's running totals, read at one instant."""
+"""The store's running totals and progress, read at one instant."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
+from materializer.core import membership, serving, watermarks
+from materializer.core.beacons import Member
 from materializer.core.closing import GAUGES
 from materializer.core.digest import DIGEST_BYTES
 from materializer.core.intake import OUTCOMES
-from materializer.core.places import Partition, Position
-from materializer.store import holes, keys, meta, setup
+from materializer.core.places import SNAPSHOTS, Partition, Position
+from materializer.core.progress import Gap, Progress
+from materializer.core.stability import Round
+from materializer.store import clock, held, holes, keys, lease, members, meta, setup
 from materializer.store.connection import Connection, fields
 from materializer.store.holes import Hole
 from materializer.store.positions import POSITION
+from materializer.store.streams import Entry
+from materializer.store.view import STAMP_BYTES
 
 
 @dataclass(frozen=True)
 class Totals:
     replica: str
     setup: setup.Setup | None
-    now_ms: int  # Redis's clock, which also stamped `heard_ms`.
+    now_ms: int  # Redis's clock, which also stamped every other time here.
+    tick: int  # The last one drawn.
     digest: str
     outcomes: dict[str, int]
     gauges: dict[str, int]
@@ -24,42 +32,117 @@ class Totals:
     quarantined: int
     open_cascades: int
     holes: list[Hole]
+    holds: set[str]  # Partitions with a quarantined record that may be a forget.
     positions: dict[Partition, Position]
     heard_ms: dict[Partition, int]
+    members: dict[str, Member]
+    has_lease: bool
+    comeback: serving.Comeback | None
+    waived: set[str]
+    rounds: list[Round]
+    held_since_ms: int | None
+
+    @cached_property
+    def partitions(self) -> dict[Partition, Progress]:
+        """Those that the workers read. One of a topic that has since gone still counts."""
+        topics = self.setup.topics if self.setup else {}
+        listed = {Partition(topic, number) for topic in topics for number in range(topics[topic])}
+        listed.update(each for each in self.positions if topics.get(each.topic) == 0)
+        return {each: self.positions.get(each, Position()).progress for each in sorted(listed)}
+
+    @cached_property
+    def stalled(self) -> set[Partition]:
+        """Partitions whose watermark stands still."""
+        sources = self.holds | {hole.source for hole in self.holes}
+        return {partition for partition in self.positions if str(partition) in sources}
+
+    @cached_property
+    def senders(self) -> dict[str, watermarks.Sender]:
+        return watermarks.survey(self.partitions, self.stalled)
+
+    @property
+    def peers(self) -> list[str]:
+        return [name for name in membership.active(self.members) if name != self.replica]
+
+    @property
+    def state(self) -> serving.ReplicaState:
+        return "needs_rebootstrap" if self.holes else "ok" if self.has_lease else "catching_up"
+
+    @property
+    def has_foreign_events(self) -> bool:
+        """Whether events came from a topic that is home to no member, so that no beacon speaks for them."""
+        members = {self.replica, *self.peers}
+        return any(each.has_events and members.isdisjoint(each.chains) for each in self.partitions.values())
+
+    @property
+    def writer_epoch(self) -> int:
+        return max((position.progress.writer_epoch for position in self.positions.values()), default=0)
+
+    @property
+    def imported(self) -> watermarks.Coverage:
+        return self.positions.get(SNAPSHOTS, Position()).progress.covered
+
+    def gap_of(self, hole: Hole) -> Gap:
+        return self.positions[Partition.parse(hole.source)].progress.gaps[hole.id]
+
+    def covered_by(self, coverage: watermarks.Coverage) -> list[Hole]:
+        return [
+            h for h in self.holes if watermarks.covers(coverage, Partition.parse(h.source), self.gap_of(h))
+        ]
+
+    def judge(self) -> serving.Judgement:
+        return serving.judge(
+            now_ms=self.now_ms,
+            lease_ms=self.setup.lease_ms if self.setup else 0,
+            fresh_ms=[progress.fresh_ms for progress in self.partitions.values()],
+            has_holes=bool(self.holes),
+            comeback=self.comeback,
+            peers=self.peers,
+            waived=self.waived,
+            senders=self.senders,
+        )
 
 
 def load(connection: Connection) -> Totals:
-    packed_meta, packed_setup, time, totals, quarantined, cascades, found_holes, positions, heard = (
-        connection.pipeline(
-            [
-                ("GET", keys.META),
-                ("GET", keys.SETUP),
-                ("TIME",),
-                ("HGETALL", keys.TOTALS),
-                ("XLEN", keys.QUARANTINE),
-                ("SCARD", keys.CASCADES),
-                ("HGETALL", keys.HOLES),
-                ("HGETALL", keys.POSITIONS),
-                ("HGETALL", keys.HEARD),
-            ],
-            atomic=True,
-        )
-    )
-    counts = fields(totals)
+    wanted = {
+        "strings": ("MGET", keys.META, keys.SETUP, keys.CLOCK, keys.LEASE, keys.COMEBACK, keys.ROUNDS),
+        "time": ("TIME",),
+        "counts": ("HGETALL", keys.TOTALS),
+        "quarantined": ("XLEN", keys.QUARANTINE),
+        "cascades": ("SCARD", keys.CASCADES),
+        "holes": ("HGETALL", keys.HOLES),
+        "holds": ("HKEYS", keys.HOLDS),
+        "positions": ("HGETALL", keys.POSITIONS),
+        "heard": ("HGETALL", keys.HEARD),
+        "members": ("SMEMBERS", keys.MEMBERS),
+        "waived": ("SMEMBERS", keys.WAIVED),
+        "held": ("XRANGE", keys.HELD, "-", "+", "COUNT", "1"),
+    }
+    reply = dict(zip(wanted, connection.pipeline(wanted.values(), atomic=True), strict=True))
+    packed_meta, packed_setup, tick, packed_lease, comeback, rounds = reply["strings"]
+    counts = fields(reply["counts"])
     return Totals(
         replica=meta.parse(connection, packed_meta).replica,
         setup=setup.parse(packed_setup),
-        now_ms=int(time[0]) * 1000 + int(time[1]) // 1000,
+        now_ms=clock.parse_time(reply["time"]),
+        tick=int(tick or 0),
         digest=counts.get(b"digest", bytes(DIGEST_BYTES)).hex(),
         outcomes={name: int(counts.get(b"outcome:" + name.encode(), 0)) for name in OUTCOMES},
         gauges={name: int(counts.get(b"gauge:" + name.encode(), 0)) for name in GAUGES},
         audit_bytes=int(counts.get(b"audit_bytes", 0)),
-        quarantined=quarantined,
-        open_cascades=cascades,
-        holes=holes.parse(found_holes),
+        quarantined=reply["quarantined"],
+        open_cascades=reply["cascades"],
+        holes=holes.parse(reply["holes"]),
+        holds={source.decode() for source in reply["holds"]},
         positions={
             Partition.parse(field.decode()): POSITION.decode(packed)
-            for field, packed in fields(positions).items()
+            for field, packed in fields(reply["positions"]).items()
         },
-        heard_ms={Partition.parse(field.decode()): int(at) for field, at in fields(heard).items()},
+        heard_ms={Partition.parse(field.decode()): int(at) for field, at in fields(reply["heard"]).items()},
+        members=members.parse(reply["members"]),
+        has_lease=packed_lease is not None,
+        comeback=lease.parse_comeback(comeback),
+        waived={name.decode() for name in reply["waived"]},
+        rounds=held.parse_rounds(rounds and rounds[STAMP_BYTES:]),
+        held_since_ms=next((Entry(id_.decode(), b"").at_ms for id_, _ in reply["held"]), None),
     )

@@ -1,12 +1,12 @@
 """The store as one unit of work sees it, with a note of everything read."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import chain, islice
 from typing import Final
 
 from materializer.core.changes import Index, Line
 from materializer.core.names import TENANT_BYTES, Id
-from materializer.store import keys
+from materializer.store import fences, keys
 from materializer.store.connection import Command, Connection
 
 STAMP_BYTES: Final = 8
@@ -32,7 +32,21 @@ class View:
         self._ahead = values
 
     def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
-        return self._stamped([keys.ROOT + id_ for id_ in ids])
+        # A root can come and turn into a fence, and then only this stamp shows that anything happened.
+        before = self.stamps.get(keys.FENCE_STAMP)
+        roots = self.stamped([keys.FENCE_STAMP, *[keys.ROOT + id_ for id_ in ids]])[1:]
+        if before not in (None, self.stamps[keys.FENCE_STAMP]):
+            raise Stale
+        return roots
+
+    def fences(self, ids: Sequence[Id]) -> dict[Id, int]:
+        return (
+            fences.look_up(self._connection, ids) if ids and self.stamps[keys.FENCE_STAMP] != ABSENT else {}
+        )
+
+    def fenced(self, start: bytes, end: bytes, limit: int) -> list[Id]:
+        self.roots([])
+        return [id_ for id_, _ in islice(fences.between(self._connection, start, end), limit)]
 
     def rows(self, wanted: Sequence[tuple[Line, Sequence[bytes]]]) -> list[list[bytes | None]]:
         commands: list[Command] = []
@@ -56,14 +70,15 @@ class View:
     def has_agenda(self, tenant: Id) -> bool:
         key = keys.agenda_stamp(tenant)
         if key not in self.stamps:
-            self._stamped([key])
+            self.stamped([key])
         return self.stamps[key] != ABSENT
 
     def tasks(self, tenant: Id, limit: int) -> list[bytes]:
         page: list[bytes] = self._connection.call("ZRANGE", keys.index("agenda", tenant), 0, limit - 1)
         return page
 
-    def _stamped(self, wanted: list[bytes]) -> list[bytes | None]:
+    def stamped(self, wanted: list[bytes]) -> list[bytes | None]:
+        """Strings that start with a stamp, without it."""
         values: list[bytes | None]
         if self._ahead and all(key in self._ahead for key in wanted):
             values = [self._ahead[key] for key in wanted]

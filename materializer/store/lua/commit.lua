@@ -4,8 +4,8 @@
 -- are opaque strings here: Lua's numbers cannot hold a 64-bit revision or offset.
 local meta, owners, positions, heard, totals, audit, audit_sizes = unpack(KEYS, 1, 7)
 local FIRST_STAMPED, STAMP_BYTES = 8, 8
-local expected_meta, stamps, digest_change, audit_entry, audit_limit = unpack(ARGV, 1, 5)
-local call, at = redis.call, 6
+local expected_meta, stamps, digest_change, audit_entry, audit_bytes, audit_age_ms = unpack(ARGV, 1, 6)
+local call, at = redis.call, 7
 
 local function take(count)
   at = at + count
@@ -47,21 +47,24 @@ if digest_change ~= '' then
   call('HSET', totals, 'digest', string.char(unpack(new)))
 end
 
+local time = call('TIME')
+local now_ms = time[1] .. string.format('%03d', math.floor(time[2] / 1000))
+
 if audit_entry ~= '' then
   call('XADD', audit, '*', 'deliveries', audit_entry)
-  local entries = call('RPUSH', audit_sizes, #audit_entry)
-  local size = call('HINCRBY', totals, 'audit_bytes', #audit_entry)
-  -- The newest entry always stays. A lowered limit is reached over several commits.
-  for i = 1, 256 do
-    if size <= tonumber(audit_limit) or entries == 1 then break end
-    size = call('HINCRBY', totals, 'audit_bytes', '-' .. call('LPOP', audit_sizes))
-    entries = entries - 1
-  end
+  call('RPUSH', audit_sizes, now_ms .. ' ' .. #audit_entry)
+end
+local size, entries = call('HINCRBY', totals, 'audit_bytes', #audit_entry), call('LLEN', audit_sizes)
+-- A lowered limit is reached over several commits. Size alone never drops the newest entry.
+for i = 1, math.min(entries, 256) do
+  local added_ms, bytes = string.match(call('LINDEX', audit_sizes, 0), '(%d+) (%d+)')
+  local is_over = size > tonumber(audit_bytes) and entries > 1
+  if not is_over and now_ms - added_ms <= tonumber(audit_age_ms) then break end
+  call('LPOP', audit_sizes)
+  size, entries = call('HINCRBY', totals, 'audit_bytes', '-' .. bytes), entries - 1
   call('XTRIM', audit, 'MAXLEN', entries)
 end
 
-local time = call('TIME')
-local now_ms = time[1] .. string.format('%03d', math.floor(time[2] / 1000))
 for partition, new in pairs(moves) do
   call('HSET', heard, partition, now_ms)
   call('HSET', positions, partition, new)

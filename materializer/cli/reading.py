@@ -1,0 +1,63 @@
+"""`get`: what a replica serves."""
+
+from dataclasses import asdict
+from typing import Any
+
+import click
+
+from materializer.cli import options, output
+from materializer.core.reads import Read
+from materializer.store import reader
+from materializer.store.connection import Connection
+
+_WHY_WITHHELD = {
+    "forgotten": "it, its workflow or its tenant was forgotten",
+    "missing": "no write of it has joined",
+    "conflicted": "no head can be trusted over the others; a write that merges them settles it",
+    "invalidated": "its latest revision was declared wrong; a new revision replaces it",
+    "tainted": "a source was forgotten or declared wrong; rebuild it without that source",
+    "unproven": "a source has not arrived, is in doubt or leads back to it, or writes are still joining",
+    "expired": "its expires_at has passed",
+}
+
+
+def read_fields(read: Read) -> dict[str, Any]:
+    """The JSON form of a read. It has no field that only a current memory has unless this one is."""
+    return {name: value for name, value in asdict(read).items() if value is not None or name == "generation"}
+
+
+@click.command()
+@click.argument("tenant", type=options.NAME)
+@click.argument("workflow", type=options.NAME)
+@click.argument("key", type=options.NAME)
+@options.redis
+@options.setting(
+    "max-peer-lag",
+    type=options.Duration(),
+    help="Fail unless all that any member had written this long ago is applied here.",
+)
+@options.as_json
+@options.config
+def get(tenant: str, workflow: str, key: str, redis: str, max_peer_lag: int | None, as_json: bool) -> None:
+    """Read one memory. Only the state `current` has content; the exit code is 0 for any state."""
+    with Connection(redis) as connection:
+        read = reader.read(connection, tenant, workflow, key, max_peer_lag)
+    if as_json:
+        return output.print_json(read_fields(read))
+    fields: list[tuple[str, object]] = [("state", read.state)]
+    if read.state != "current":
+        fields.append(("because", _WHY_WITHHELD[read.state]))
+    fields.append(("generation", str(read.generation or "none: the name is retired for good")))
+    fields += [
+        ("head", f"revision {head.revision}, writer_epoch {head.writer_epoch}, hash {head.content_hash}")
+        for head in read.heads
+    ]
+    if read.content is not None:
+        fields.append(("revision", str(read.revision)))
+        fields += [
+            ("" if number else "content", line) for number, line in enumerate(read.content.split("\n"))
+        ]
+    output.print_fields(fields)
+
+
+COMMANDS = [get]

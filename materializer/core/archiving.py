@@ -1,0 +1,64 @@
+"""Lets go of writes that have not joined, once a baseline stands above them.
+
+Such a write would be followed the moment it joined. So its content is dead, and it is no longer a gap. It is
+still kept, because its joining can matter to others.
+"""
+
+from bisect import bisect_left
+from typing import Final
+
+from materializer.core import bodies
+from materializer.core.agenda import ARCHIVE
+from materializer.core.events import LONG_MAX
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage
+from materializer.core.records import WAITING
+
+_SPAN: Final = 64  # Revisions that one entry of `Lineage.unjoined_spans` stands for.
+
+
+def note(lineage: Lineage, revision: int) -> None:
+    """The revision has a write or an embedding that has not joined."""
+    spans = lineage.unjoined_spans()
+    place = bisect_left(spans, revision // _SPAN)
+    if spans[place : place + 1] != [revision // _SPAN]:
+        spans.insert(place, revision // _SPAN)
+
+
+def note_all_joined(lineage: Lineage) -> None:
+    spans = lineage.unjoined_spans()
+    del spans[: bisect_left(spans, lineage.state.top // _SPAN)]  # Embeddings may still wait further up.
+
+
+def plan(ledger: Ledger, lineage: Lineage, baseline: int) -> None:
+    spans = lineage.unjoined_spans()
+    if spans and spans[0] * _SPAN < baseline:
+        ledger.plan(ARCHIVE, lineage.node(0))
+
+
+def archive(ledger: Ledger, lineage: Lineage, first: int) -> None:
+    """Go through one span from revision `first` up, and plan the next."""
+    spans = lineage.unjoined_spans()
+    place = bisect_left(spans, first // _SPAN)
+    if place == len(spans) or spans[place] * _SPAN >= max(lineage.state.covers)[0]:
+        return
+    revisions = range(spans[place] * _SPAN, (spans[place] + 1) * _SPAN)
+    lineage.prefetch_revisions(revisions)
+    ledger.steps_left -= _SPAN
+    is_left = [_archive_revision(ledger, lineage, revision) for revision in revisions]
+    if not any(is_left):
+        del spans[place]
+    if revisions.stop <= LONG_MAX:
+        ledger.plan(ARCHIVE, lineage.node(revisions.stop))
+
+
+def _archive_revision(ledger: Ledger, lineage: Lineage, revision: int) -> bool:
+    """Returns whether something is left for a later baseline."""
+    row, state = lineage.revision(revision), lineage.state
+    writes = [pending for copies in row.pending.values() for pending in copies]
+    for pending in writes:
+        if not pending.is_archived and state.is_under_a_baseline(revision, pending.write.writer_epoch):
+            pending.is_archived = True
+            state.waiting -= pending.status == WAITING
+    bodies.erase_dead(ledger, lineage, revision, row)
+    return bool(row.bodies.keys() - row.versions.keys()) or not all(each.is_archived for each in writes)

@@ -1,0 +1,77 @@
+"""Sends beacons and repairs to the home topic. One that is lost is made up for by a later one."""
+
+from typing import Final
+
+import structlog
+from confluent_kafka import KafkaError, KafkaException, Message, Producer
+
+from materializer.core.beacons import Beacon
+from materializer.core.facts import Repair
+from materializer.errors import BadRecord
+from materializer.log import clients, control
+
+log = structlog.get_logger()
+
+DELIVERY_MS: Final = 5000
+
+
+class Outbox:
+    def __init__(self, brokers: str, topic: str) -> None:
+        self._brokers, self._topic = brokers, topic
+        self._failure: str | None = None
+        self._producer = self._connect()
+
+    def _connect(self) -> Producer:
+        return Producer(
+            clients.settings(
+                self._brokers,
+                enable_idempotence=True,
+                acks="all",
+                linger_ms=1,
+                message_max_bytes=1024 * 1024,
+                delivery_timeout_ms=DELIVERY_MS,
+                queue_buffering_max_kbytes=64 * 1024,
+                topic_metadata_refresh_interval_ms=2000,
+                metadata_max_age_ms=60_000,
+            )
+        )
+
+    def send(self, record: Beacon | Repair) -> None:
+        """Never blocks or raises. Repairs share a partition, which keeps them in order."""
+        partition = record.partition if isinstance(record, Beacon) else 0
+        try:
+            kind, value = control.encode(record)
+            self._producer.produce(
+                self._topic,
+                value,
+                partition=partition,
+                headers={control.KAFKA_HEADER: kind},
+                on_delivery=self._on_delivery,
+            )
+        except (BadRecord, BufferError, KafkaException) as error:
+            self._failure = str(error)
+
+    def settle(self, wait_s: float = 0) -> bool:
+        """Returns whether all that was sent since the last call has arrived. Logs any failure."""
+        try:
+            left = self._producer.flush(wait_s)
+        except KafkaException as error:
+            self._failure = clients.explain(error)
+        if self._failure is None:
+            return not left
+        log.warning("control_records_lost", topic=self._topic, detail=self._failure)
+        # Some failures are fatal to an idempotent producer, and others come from what it has cached.
+        self._producer.purge()
+        self._producer.flush(0)
+        self._producer, self._failure = self._connect(), None
+        return False
+
+    def close(self) -> None:
+        """Gives what is queued a second to arrive."""
+        self.settle(1)
+        self._producer.purge()
+        self._producer.flush(0)
+
+    def _on_delivery(self, error: KafkaError | None, _: Message) -> None:
+        if error is not None:
+            self._failure = error.str()

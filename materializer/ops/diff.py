@@ -1,0 +1,64 @@
+"""Finds the memories on which two replicas differ. Only ranges whose fingerprints differ are fetched."""
+
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Final
+
+from materializer.core import reads
+from materializer.core.ledger import Ledger
+from materializer.core.names import MEMORY_BYTES, Id
+from materializer.store import scanning, totals
+from materializer.store.connection import Connection
+
+_SETTLE_S: Final = 1.0  # A write on its way differs for a moment.
+_RECHECKED: Final = 2000
+
+
+@dataclass(frozen=True)
+class Side:
+    state: str
+    generation: int | None = None
+    heads: tuple[int, ...] = ()  # Their revisions.
+
+
+@dataclass(frozen=True)
+class Difference:
+    id: str
+    names: tuple[str, ...]  # Empty if neither replica knows them any more.
+    here: Side
+    there: Side
+
+
+def differences(here: Connection, there: Connection, on_range: Callable[[], object]) -> Iterator[Difference]:
+    if totals.load(here).digest == totals.load(there).digest:
+        return
+    suspects: list[Id] = []
+    for low, high in scanning.ranges(here, there):
+        on_range()
+        if scanning.fingerprint(here, low, high) != scanning.fingerprint(there, low, high):
+            ours, theirs = scanning.shares(here, low, high), scanning.shares(there, low, high)
+            suspects += sorted({id_ for id_, _ in ours.items() ^ theirs.items()})
+        if suspects and (len(suspects) >= _RECHECKED or high == scanning.LAST):
+            time.sleep(_SETTLE_S)
+            yield from _confirmed(here, there, suspects)
+            suspects = []
+
+
+def _confirmed(here: Connection, there: Connection, ids: list[Id]) -> Iterator[Difference]:
+    ours, theirs = scanning.roots(here, ids), scanning.roots(there, ids)
+    names = {
+        id_: ours.memory(id_).names or theirs.memory(id_).names
+        for id_ in ids
+        if ours.memory(id_).digest != theirs.memory(id_).digest
+    }
+    sides = [scanning.whole(connection, list(names), _side) for connection in (here, there)]
+    for id_, one, other in zip(names, *sides, strict=True):
+        yield Difference(id_.hex(), names[id_], one, other)
+
+
+def _side(ledger: Ledger, id_: Id) -> Side:
+    if len(id_) < MEMORY_BYTES:
+        return Side("forgotten" if ledger.forgotten_through(id_) else "in_use")
+    read = reads.read_id(ledger, id_)
+    return Side(read.state, read.generation, tuple(head.revision for head in read.heads))

@@ -1,0 +1,38 @@
+"""What the checks report, and the words they use for time."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Final, Literal, TypeAlias
+
+Verdict: TypeAlias = Literal["ok", "warning", "critical", "unknown"]
+
+EXIT_CODES: Final[dict[Verdict, int]] = {"ok": 0, "warning": 1, "critical": 2, "unknown": 3}
+SILENCE_S: Final = 10  # Workers commit and send beacons every second, and a takeover needs about seven.
+_SEVERITY: Final = ("critical", "unknown", "warning")
+
+
+@dataclass(frozen=True)
+class Finding:
+    verdict: Verdict
+    problem: str
+    next: str
+
+
+def worst_first(findings: Iterable[Finding]) -> list[Finding]:
+    return sorted(dict.fromkeys(findings), key=lambda each: _SEVERITY.index(each.verdict))
+
+
+def timestamp(at_ms: int) -> str:
+    return datetime.fromtimestamp(at_ms / 1000, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def seconds_since(then_ms: int, now_ms: int) -> float:
+    return round(max(0, now_ms - then_ms) / 1000, 1)
+
+
+def span(seconds: float) -> str:
+    for unit, size in (("d", 86_400), ("h", 3600), ("m", 60)):
+        if seconds >= 2 * size:
+            return f"{seconds // size:.0f}{unit}"
+    return f"{seconds:.0f}s"

@@ -1,0 +1,67 @@
+"""Lists the writes that wait for lineage which neither the log nor a peer has supplied."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage
+from materializer.core.names import Id
+from materializer.core.records import WAITING
+from materializer.ops.findings import timestamp
+from materializer.store import scanning, waits
+from materializer.store.connection import Connection
+
+
+@dataclass(frozen=True)
+class Gap:
+    id: str
+    names: tuple[str, ...]
+    generation: int
+    writes: int
+    since: str
+    missing: str
+    remedy: str
+
+
+def find(connection: Connection) -> Iterator[Gap]:
+    for ids in waits.everything(connection):
+        for gaps in scanning.whole(connection, ids, lambda *given: list(_gaps(*given))):
+            yield from gaps
+
+
+def longest_wait_since_ms(connection: Connection) -> int | None:
+    """Of two samples: one that peers have been asked about most often, and one not yet asked about."""
+    ids = waits.extremes(connection)
+    ledger = scanning.roots(connection, ids)
+    return min(filter(None, [ledger.memory(id_).waiting_since for id_ in ids]), default=None)
+
+
+def _gaps(ledger: Ledger, id_: Id) -> Iterator[Gap]:
+    memory, live = ledger.memory(id_), ledger.forgotten_through(id_) + 1
+    since = timestamp(memory.waiting_since or ledger.now_ms)
+    for generation, state in sorted(memory.generations.items()):
+        if generation > live and (writes := state.waiting + len(state.heads)):
+            missing = f"the forget of generation {generation - 1}"
+            yield Gap(id_.hex(), memory.names, generation, writes, since, missing, "publish that forget")
+        elif generation == live and state.waiting:
+            missing, remedy = _first_missing(ledger.edit_lineage(id_, generation))
+            yield Gap(id_.hex(), memory.names, generation, state.waiting, since, missing, remedy)
+
+
+def _first_missing(lineage: Lineage) -> tuple[str, str]:
+    waiting = [
+        (revision, pending.write)
+        for revision in lineage.known_revisions()
+        for copies in lineage.peek(revision).pending.values()
+        for pending in copies
+        if pending.status == WAITING and not pending.is_archived
+    ]
+    revision, write = waiting[0]
+    missing = f"revision {revision} is about to join"
+    for lower, content_hash in [*write.merges, (revision - 1, write.parent_hash)]:
+        versions = lineage.peek(lower).versions
+        if not versions or (content_hash and content_hash not in versions):
+            missing = f"revision {lower}" + (f" with hash {content_hash.hex()}" if content_hash else "")
+    top = max(waiting[-1][0], lineage.state.top)
+    epoch = max(each.writer_epoch for each in [*[pair[1] for pair in waiting], *lineage.state.heads.values()])
+    return missing, f"publish it again, or write a baseline at revision {top + 1} with writer_epoch {epoch}"

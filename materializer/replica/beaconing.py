@@ -1,0 +1,72 @@
+"""What goes into a beacon."""
+
+from typing import Final
+
+from msgspec import structs
+
+from materializer.core import limits
+from materializer.core.beacons import Ack, Beacon, Summary
+from materializer.core.chains import seals_of
+from materializer.core.progress import Progress
+from materializer.log.outbox import DELIVERY_MS
+from materializer.log.topics import Topic
+from materializer.store.clock import Drawn
+from materializer.store.meta import Meta
+from materializer.store.totals import Totals
+
+_UNSENT: Final = 64
+
+
+def compose(
+    meta: Meta, seen: Totals, drawn: Drawn, home: Topic, number: int, progress: Progress, is_first: bool
+) -> Beacon:
+    """Notes the beacon in `progress`, which must be committed before it is sent.
+
+    `seen` is from before the tick was drawn, and `home` from after. `is_first` is of this claim.
+    """
+    me, tick = meta.replica, drawn.tick
+    if is_first:
+        # A beacon of ours in this stretch would show that Redis has gone back in time.
+        progress.unsent = [*progress.unsent, (progress.sent, tick)][-_UNSENT:]
+    progress.sent = tick
+    is_read_back = (progress.chains[me].marked if me in progress.chains else 0) >= progress.mark_sent
+    is_lost = progress.fresh_ms > progress.mark_sent_ms + DELIVERY_MS or progress.mark_sent_ms > drawn.now_ms
+    if is_mark := is_read_back or is_lost:
+        progress.mark_sent, progress.mark_sent_ms = tick, drawn.now_ms
+    summary = Summary(
+        state=seen.state,
+        is_durable=True,
+        digest=seen.digest,
+        is_comparable=not seen.has_foreign_events,
+        buffered=seen.gauges["buffered"],
+        conflicts=seen.gauges["conflicts"],
+        quarantined=seen.quarantined,
+        open_cascades=seen.open_cascades,
+        writer_epoch=seen.writer_epoch,
+    )
+    seals = seals_of(progress, me) if is_mark else []
+    members = list(seen.members.values())[: limits.REPLICAS]
+    return Beacon(
+        me,
+        meta.incarnation,
+        home.log_id,
+        number,
+        home.partitions,
+        tick,
+        is_mark,
+        seals,
+        _acks(seen),
+        members,
+        summary,
+    )
+
+
+def _acks(seen: Totals) -> list[Ack]:
+    members_first = sorted(seen.senders, key=lambda name: name not in (seen.replica, *seen.members))
+    return [seen.senders[name].ack for name in members_first[: limits.REPLICAS]]
+
+
+def without_watermark(beacon: Beacon) -> Beacon:
+    """For when Redis could still lose what the watermark would promise."""
+    acks = [structs.replace(ack, applied=0) for ack in beacon.acks]
+    return structs.replace(beacon, acks=acks, summary=structs.replace(beacon.summary, is_durable=False))

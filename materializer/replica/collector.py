@@ -1,0 +1,76 @@
+"""Collects tombstones and invalidations in bounded steps, once `core.stability` has the proof."""
+
+from typing import Final
+
+from msgspec import msgpack, structs
+
+from materializer.core import cascade, closing, collecting, limits, membership, stability, telling
+from materializer.core.facts import Repair
+from materializer.core.ledger import Ledger
+from materializer.core.records import Held
+from materializer.core.stability import Round
+from materializer.log.outbox import Outbox
+from materializer.replica.applier import Applier
+from materializer.store import clock, held, keys, totals
+from materializer.store.commit import Commit
+from materializer.store.connection import Connection
+from materializer.store.reader import now_ms
+from materializer.store.totals import Totals
+from materializer.store.view import Stale, View
+
+_ROUNDS: Final = 16  # They overlap, so that a record need not wait for the proof of an earlier one.
+_RELAY_WAIT_S: Final = 2.0
+
+
+class Collector:
+    def __init__(self, connection: Connection, applier: Applier, outbox: Outbox) -> None:
+        self._connection, self._applier, self._outbox = connection, applier, outbox
+        self._step_size = limits.COLLECTION_STEP
+
+    def step(self) -> bool:
+        """Returns whether more may be ready at once."""
+        view = View(self._connection)
+        [packed] = view.stamped([keys.ROUNDS])
+        rounds, newest = held.parse_rounds(packed), held.newest(self._connection)
+        if newest is None and not rounds:
+            return False
+        if newest is not None and (not rounds or rounds[-1].last_record != newest):
+            rounds[_ROUNDS - 1 :] = [Round(newest, clock.draw(self._connection).tick)]
+
+        seen, work = totals.load(self._connection), Commit(frees_memory=True)
+        members = membership.active(seen.members)
+        stable = [each for each in rounds if not stability.advance(each, seen.replica, members, seen.senders)]
+        try:
+            if stable:
+                found = held.oldest(self._connection, stable[-1].last_record, self._step_size)
+                ledger = Ledger(view, now_ms(), limits.CASCADE_STEP)
+                if not self._collect(ledger, seen, [record for _, record in found]):
+                    return False
+                work.changes = closing.close(ledger)
+                work.extra += [held.drop_through(entry) for entry, _ in found[-1:]]
+                if len(found) < self._step_size:
+                    del rounds[: rounds.index(stable[-1]) + 1]
+            if stable or msgpack.encode(rounds) != packed:
+                work.stamped[keys.ROUNDS] = msgpack.encode(rounds)
+                self._applier.submit(work, view)
+        except Stale:
+            self._step_size = max(1, self._step_size // 2)
+            return True
+        self._step_size = min(limits.COLLECTION_STEP, 2 * self._step_size)
+        return bool(stable)
+
+    def _collect(self, ledger: Ledger, seen: Totals, records: list[Held]) -> bool:
+        """Returns False if nothing may be committed."""
+        ledger.prefetch([record.id for record in records])
+        # Beacons prove nothing about a topic that is home to no member. What may have come from one goes
+        # through our own topic, and then needs a second round.
+        needs_relay, has_relayed = bool(seen.peers) and seen.has_foreign_events, False
+        for record in records:
+            if needs_relay and not record.is_relayed:
+                self._outbox.send(Repair(seen.replica, bundle=telling.relay(ledger, record)))
+                ledger.changes.held.append(structs.replace(record, is_relayed=True))
+                has_relayed = True
+            else:
+                collecting.collect(ledger, record)
+        cascade.advance(ledger)
+        return not has_relayed or self._outbox.settle(_RELAY_WAIT_S)

@@ -1,0 +1,47 @@
+"""Starts a first replica on topics whose early history has expired."""
+
+from collections.abc import Sequence
+
+from materializer.core.places import SNAPSHOTS, Partition, Position
+from materializer.errors import Refused, Unavailable
+from materializer.log.topics import Topics
+from materializer.replica.applier import Applier
+from materializer.store import actions, positions, totals
+from materializer.store.commit import Commit, Fenced
+from materializer.store.connection import Connection
+
+
+def found(
+    connection: Connection, admin: Topics, replica: str, topics: Sequence[str], who: str, why: str
+) -> dict[Partition, int]:
+    """Returns where each partition starts. What came before is given up, on the record."""
+    starts = {}
+    for name in topics:
+        if (topic := admin.describe(name)) is None:
+            raise Refused(f"topic {name!r} does not exist")
+        for partition in (Partition(name, number) for number in range(topic.partitions)):
+            start = starts[partition] = Position(topic.cluster_id, topic.topic_id, admin.log_start(partition))
+            if start.offset:
+                start.progress.note_loss(start.offset)
+
+    applier = Applier(connection, replica)
+    refusal = Refused(
+        f"replica {replica!r} has already begun to read. If it reports holes, import a snapshot, "
+        "or accept the loss with `materializer holes accept`"
+    )
+    if totals.load(connection).positions.keys() - {SNAPSHOTS}:
+        raise refusal
+    claims = positions.claim(connection, list(starts))
+    if any(claim.packed for claim in claims):
+        raise refusal
+    skipped = ", ".join(
+        f"{each} before offset {start.offset}" for each, start in starts.items() if start.offset
+    )
+    action = actions.Action(f"started the replica without: {skipped or 'nothing'}", who, why)
+    try:
+        applier.submit(
+            Commit(moves=[(each, starts[each.partition]) for each in claims], extra=[actions.record(action)])
+        )
+    except Fenced:
+        raise Unavailable("a worker started meanwhile; stop it and try again") from None
+    return {partition: start.offset for partition, start in starts.items()}

@@ -1,0 +1,19 @@
+"""How a worker is set up. All workers of a replica should have the same."""
+
+from dataclasses import dataclass, field
+
+from materializer.store.commit import AuditLimits
+from materializer.store.durability import Durability
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    replica: str
+    kafka: str
+    topics: tuple[str, ...]  # The first is home.
+    members: tuple[str, ...] = ()
+    audit: AuditLimits = field(default_factory=AuditLimits)
+    durability: Durability = field(default_factory=Durability)
+    lease_ms: int = 15_000  # Outlasts the takeover from a killed worker.
+    away_ms: int = 60_000
+    repair_after_ms: int = 30_000

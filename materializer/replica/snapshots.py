@@ -1,0 +1,149 @@
+"""Exports a replica's facts while it runs, and merges them into another."""
+
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import BinaryIO, TypeAlias
+
+from msgspec import structs
+
+from materializer.core import limits, telling, watermarks
+from materializer.core.facts import Bundle
+from materializer.core.places import SNAPSHOTS, Position
+from materializer.errors import Refused, Unavailable
+from materializer.log import snapshot_file
+from materializer.log.snapshot_file import Header, Reader, Summary
+from materializer.replica.applier import Applier
+from materializer.replica.records import Record, batches
+from materializer.store import actions, holes, positions, scanning, totals
+from materializer.store.commit import Commit, Fenced
+from materializer.store.connection import Connection
+from materializer.store.holes import Hole
+from materializer.store.totals import Totals
+
+OnProgress: TypeAlias = Callable[[int], object]
+
+
+@dataclass(frozen=True)
+class Imported:
+    resumed_at: int
+    closed: list[Hole]
+    left: list[Hole]
+    is_whole: bool  # False if a bundle is in quarantine.
+
+
+def export(connection: Connection, path: Path, on_progress: OnProgress = lambda _: None) -> Summary:
+    """The file appears only when it is whole, and only its owner can read it."""
+    # The watermark is read first, so the file holds at least all that it claims.
+    seen = totals.load(connection)
+    coverage = watermarks.unite({name: each.reached for name, each in seen.senders.items()}, seen.imported)
+    header = Header(seen.replica, seen.now_ms, coverage, seen.writer_epoch)
+    handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.")
+    try:
+        with os.fdopen(handle, "wb") as file:
+            summary = snapshot_file.write(file, header, _bundles(connection, on_progress))
+            file.flush()
+            os.fsync(handle)
+        _check_no_rollback(seen, totals.load(connection))
+        Path(name).replace(path)
+    finally:
+        Path(name).unlink(missing_ok=True)
+    return summary
+
+
+def _bundles(connection: Connection, on_progress: OnProgress) -> Iterator[Bundle]:
+    count = 0
+    for low, high in scanning.ranges(connection):
+        ids = scanning.ids_in(connection, low, high)
+        for bundles in scanning.whole(connection, ids, lambda *given: list(telling.bundles(*given))):
+            for bundle in bundles:
+                on_progress(count := count + 1)
+                yield bundle
+
+
+def _check_no_rollback(before: Totals, after: Totals) -> None:
+    if after.comeback not in (None, before.comeback) or sum(after.outcomes.values()) < sum(
+        before.outcomes.values()
+    ):
+        raise Unavailable("Redis may have lost writes during the export; run it again")
+
+
+def verify(file: BinaryIO, on_progress: OnProgress = lambda _: None) -> Summary:
+    reader = Reader(file)
+    for count, _ in enumerate(reader, 1):
+        on_progress(count)
+    return reader.summary
+
+
+def check_reach(seen: Totals, header: Header) -> None:
+    """Raises Refused if the replica needs a snapshot, and this one ends before its log takes up again."""
+    gaps = [gap for gap in map(seen.gap_of, seen.holes) if gap.can_be_covered]
+    if gaps and not seen.covered_by(header.coverage):
+        why = (
+            f"Export a newer one from a replica that has applied what {seen.replica!r} missed"
+            if any(gap.until for gap in gaps)
+            else "No beacon has been read since the hole, so keep the workers running and export a newer one"
+        )
+        raise Refused(
+            f"the log no longer reaches this snapshot: it covers none of the holes. {why}. "
+            "--merge-only takes its facts and leaves the holes open"
+        )
+
+
+def merge(
+    connection: Connection,
+    file: BinaryIO,
+    summary: Summary,
+    who: str,
+    on_progress: OnProgress = lambda _: None,
+) -> Imported:
+    """`summary` is from `verify`. Each commit holds its place in the file, so a second run takes up there."""
+    seen = totals.load(connection)
+    applier = Applier(connection, seen.replica, seen.setup.audit if seen.setup else None)
+    [claim] = positions.claim(connection, [SNAPSHOTS])
+    try:
+        if claim.position.topic_id != summary.checksum:
+            start = Position(topic_id=summary.checksum, progress=claim.position.progress)
+            applier.submit(Commit(moves=[(claim, start)]))
+        resumed_at, reader = claim.position.offset, Reader(file)
+        rest = islice(enumerate(reader), resumed_at, None)
+        records = (Record(claim, str(SNAPSHOTS), at, None, size, bundle) for at, (bundle, size) in rest)
+        for batch in batches(records):
+            applier.apply(batch)
+            applier.do_chores()
+            on_progress(batch[-1].offset + 1)
+        if reader.summary != summary:
+            raise Refused("it changed during the import")
+        for _ in range(summary.bundles + limits.CASCADE_STEP):  # Running workers may add more without end.
+            if not applier.do_chores():
+                break
+        return _finish(connection, applier, claim, summary, who, resumed_at)
+    except Fenced:
+        raise Unavailable("another import took over, or Redis lost writes; run it again") from None
+
+
+def _finish(
+    connection: Connection,
+    applier: Applier,
+    claim: positions.Claim,
+    summary: Summary,
+    who: str,
+    resumed_at: int,
+) -> Imported:
+    seen, header, progress = totals.load(connection), summary.header, claim.position.progress.copy()
+    progress.writer_epoch = max(progress.writer_epoch, header.writer_epoch)
+    if is_whole := SNAPSHOTS not in seen.stalled:
+        progress.covered = watermarks.unite(progress.covered, header.coverage)
+    closed = seen.covered_by(progress.covered)
+    action = actions.Action(f"imported a snapshot of {header.replica}", who, f"SHA-256 {summary.checksum}")
+    commands = [
+        actions.record(action),
+        *[command for hole in closed for command in holes.close_as_covered(hole)],
+    ]
+    # Only an unfinished import resumes. Running a finished one again goes through the whole file.
+    done = structs.replace(claim.position, topic_id=None, offset=0, progress=progress)
+    applier.submit(Commit(moves=[(claim, done)], extra=commands))
+    return Imported(resumed_at, closed, [hole for hole in seen.holes if hole not in closed], is_whole)

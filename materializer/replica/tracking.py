@@ -1,0 +1,47 @@
+"""Follows a batch's beacons on one partition, and adds what they show to the batch's commit."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import structlog
+
+from materializer.core.beacons import Beacon
+from materializer.core.chains import Passage
+from materializer.core.progress import Gap, Progress
+from materializer.replica.records import Record
+from materializer.store import holes, lease, members, samples
+from materializer.store.commit import Commit
+from materializer.store.connection import Connection
+
+log = structlog.get_logger()
+
+
+def track(connection: Connection, me: str, home: str, records: Sequence[Record], work: Commit) -> Progress:
+    """The records share a claim, which stays as it is."""
+    claim = records[0].claim
+    partition, progress = claim.partition, claim.position.progress.copy()
+    passage = Passage(progress, me, partition.topic == home, partial(samples.load, connection, partition))
+    checksums: list[int] = []
+    for record in records:
+        if not isinstance(beacon := record.item, Beacon):
+            checksums.append(record.checksum)
+            continue
+        if beacon.replica == me and (
+            me not in progress.chains or progress.chains[me].latest.members != beacon.members
+        ):
+            work.extra += map(members.keep, beacon.members)  # In case Redis has lost them.
+        passage.take_records(checksums)
+        passage.take_beacon(beacon, partition.number)
+        checksums = []
+    passage.take_records(checksums)
+
+    work.extra += samples.save(partition, passage.samples)
+    if passage.skipped:
+        detail = f"records from {', '.join(passage.skipped)} never arrived; a mirror skipped them"
+        work.extra += holes.add(progress, partition, Gap("skipped", True, passage.skipped), detail)
+        log.error("needs_rebootstrap", source=str(partition), cause="skipped", detail=detail)
+    if passage.has_lost_writes:
+        cause = "Redis has lost writes since the replica last told its peers how far it was"
+        work.extra += lease.begin_comeback(connection, cause, progress.sent)
+        log.warning("catching_up", detail=cause)
+    return progress

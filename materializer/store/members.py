@@ -1,0 +1,25 @@
+"""The stored changes of membership."""
+
+from collections.abc import Iterable
+
+from msgspec import json
+
+from materializer.core import membership
+from materializer.core.beacons import Member
+from materializer.store import actions, keys
+from materializer.store.connection import Command
+
+
+def parse(reply: Iterable[bytes]) -> dict[str, Member]:
+    return membership.current(json.decode(packed, type=Member) for packed in reply)
+
+
+def keep(change: Member) -> Command:
+    return ("SADD", keys.MEMBERS, json.encode(change))
+
+
+def record(change: Member) -> list[Command]:
+    """To be sent atomically."""
+    what = f"{'evicted' if change.evicted else 'added'} member {change.name}"
+    action = actions.Action(what, change.who, change.why)
+    return [keep(change), actions.record(action)]

@@ -1,0 +1,102 @@
+"""Goes through whole memories, and through all of them, while workers go on writing."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Final, TypeVar
+
+from materializer.core import digest
+from materializer.core.ledger import Ledger
+from materializer.core.names import MEMORY_BYTES, Id, owners_of
+from materializer.core.records import Memory
+from materializer.errors import Unavailable
+from materializer.store import fences, keys
+from materializer.store.connection import Connection, Script, fields
+from materializer.store.reader import now_ms
+from materializer.store.view import Stale, View
+
+T = TypeVar("T")
+
+LAST: Final = b"\xff" * MEMORY_BYTES
+_ROOTS_PER_RANGE: Final = 256
+_BLOCKS_PER_RANGE: Final = 16
+_ATTEMPTS: Final = 50
+_SHARES: Final = Script("shares", "no-writes")
+
+
+def ranges(*connections: Connection) -> Iterator[tuple[bytes, bytes]]:
+    """Ranges of IDs, each above its first bound and up to its second, that are small in all these stores."""
+    low = b""
+    while low != LAST:
+        wanted = [
+            ("ZRANGEBYLEX", keys.CATALOG, b"(" + low, "+", "LIMIT", _ROOTS_PER_RANGE, 1),
+            ("ZRANGEBYLEX", keys.FENCES, b"(" + low, "+", "LIMIT", _BLOCKS_PER_RANGE, 1),
+        ]
+        bounds = [reply[0] for connection in connections for reply in connection.pipeline(wanted) if reply]
+        high = min([LAST, *[bound[:MEMORY_BYTES] for bound in bounds]])
+        yield low, high
+        low = high
+
+
+def ids_in(connection: Connection, low: bytes, high: bytes) -> list[Id]:
+    """The IDs of a range, with every workflow and tenant whose forget may have swept one of them away."""
+    with_roots = ("ZRANGEBYLEX", keys.CATALOG, b"(" + low, b"[" + high)
+    # Meanwhile a root can turn into a fence, and a fence can give way to the root of its owner.
+    found = {*connection.call(*with_roots), *(owners_of(low) if low else ())}
+    found.update([id_ for id_, _ in fences.between(connection, low, high + b"\xff")])
+    return sorted(found.union(connection.call(*with_roots)))
+
+
+def fingerprint(connection: Connection, low: bytes, high: bytes) -> bytes:
+    """Equal for two stores only if `shares` is. Redis works it out, so little is sent."""
+    return bytes(connection.run(_SHARES, [keys.CATALOG, keys.FENCES], [keys.ROOT, low, high, 0]))
+
+
+def shares(connection: Connection, low: bytes, high: bytes) -> dict[Id, bytes]:
+    """Each ID's share of the state digest, where it has one."""
+    of_roots = fields(connection.run(_SHARES, [keys.CATALOG, keys.FENCES], [keys.ROOT, low, high, 1]))
+    of_fences = {
+        id_: digest.share_of(id_, Memory(forgotten_through=generation))
+        for id_, generation in fences.between(connection, low, high + b"\xff")
+    }
+    return {id_: share for id_, share in (of_fences | of_roots).items() if share}
+
+
+def roots(connection: Connection, ids: Sequence[Id]) -> Ledger:
+    """A ledger, not to be committed, with these memories' roots."""
+    ledger = Ledger(View(connection), now_ms())
+    ledger.prefetch(ids)  # The first load of a view is never stale.
+    return ledger
+
+
+def whole(connection: Connection, ids: Sequence[Id], visit: Callable[[Ledger, Id], T]) -> Iterator[T]:
+    """Visit each memory with all its rows in hand, as they were at one instant."""
+    ledger = roots(connection, ids)
+    for id_ in ids:
+        for attempt in range(_ATTEMPTS):
+            try:
+                is_alone = attempt or _spilled(ledger, id_)
+                yield visit(_load_alone(connection, id_) if is_alone else ledger, id_)
+                break
+            except Stale:
+                continue
+        else:
+            raise Unavailable("a memory changed during every attempt to read it whole; try again")
+
+
+def _spilled(ledger: Ledger, id_: Id) -> list[int]:
+    return [number for number, state in ledger.memory(id_).generations.items() if state.rows is None]
+
+
+def _load_alone(connection: Connection, id_: Id) -> Ledger:
+    expected = _spilled(roots(connection, [id_]), id_)
+    wanted = [keys.FENCE_STAMP, *[keys.ROOT + each for each in (id_, *owners_of(id_))]]
+    values, *hashes = connection.pipeline(
+        [("MGET", *wanted), *[("HGETALL", keys.rows((id_, number))) for number in expected]], atomic=True
+    )
+    view = View(connection)
+    view.preload(dict(zip(wanted, values, strict=True)))
+    ledger = Ledger(view, now_ms())
+    if _spilled(ledger, id_) != expected:
+        raise Stale
+    for number, reply in zip(expected, hashes, strict=True):
+        ledger.edit_lineage(id_, number).take_all(fields(reply))
+    return ledger
