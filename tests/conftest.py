@@ -6,6 +6,7 @@ import redis
 from materializer.core import limits
 from materializer.sandbox.redis_server import RedisServer
 from tests.processes import Replica
+from tests.regions import pair
 from tests.services import KafkaBroker
 from tests.support import Store
 
@@ -55,3 +56,12 @@ def replica(kafka, topic, redis_url):
     """A sole member with no worker yet."""
     with Replica(f"sole-{topic}", kafka, redis_url, [topic]) as replica:
         yield replica
+
+
+@pytest.fixture
+def both(kafka):
+    """Two members at default settings, which serve the memories `kept` and `secret`."""
+    with pair(kafka) as both:
+        both.start()
+        both.share("kept", "secret")
+        yield both

@@ -7,6 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
+from confluent_kafka import Producer
+
 from materializer.core.events import parse_event
 from materializer.errors import Unavailable
 from materializer.log import framing
@@ -40,7 +42,13 @@ def cli_json(*arguments, **settings):
     return result.returncode, json.loads(result.stdout)
 
 
-def publish(kafka, topic, events):
+def publish(kafka, topic, events, partition=None):
+    if partition is not None:
+        producer = Producer({"bootstrap.servers": kafka.address})
+        for event in map(parse_event, events):
+            producer.produce(topic, framing.encode(event), partition=partition)
+        assert producer.flush(30) == 0
+        return
     sender = Sender(kafka.address, topic)
     for event in map(parse_event, events):
         sender.send(framing.key_of(event), framing.encode(event))
@@ -103,8 +111,8 @@ class Replica:
         for worker in self.workers:
             worker.stop()
 
-    def publish(self, events):
-        publish(self.kafka, self.topics[0], events)
+    def publish(self, events, topic=None, partition=None):
+        publish(self.kafka, topic or self.topics[0], events, partition)
 
     def totals(self):
         return totals.load(self.connection)

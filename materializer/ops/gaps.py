@@ -63,5 +63,6 @@ def _first_missing(lineage: Lineage) -> tuple[str, str]:
         if not versions or (content_hash and content_hash not in versions):
             missing = f"revision {lower}" + (f" with hash {content_hash.hex()}" if content_hash else "")
     top = max(waiting[-1][0], lineage.state.top)
-    epoch = max(each.writer_epoch for each in [*[pair[1] for pair in waiting], *lineage.state.heads.values()])
+    epochs = [each.writer_epoch for _, each in waiting]
+    epoch = max(epochs + [head.writer_epoch for head in lineage.state.heads.values()])
     return missing, f"publish it again, or write a baseline at revision {top + 1} with writer_epoch {epoch}"

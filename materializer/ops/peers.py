@@ -54,8 +54,10 @@ def _peer(totals: Totals, name: str) -> Peer:
         sender.applied or None,
         seconds_since(applied, now_tick) if is_known and applied else None,
         seconds_since(sender.echo, now_tick) if sender.echo else None,
-        *((summary.buffered, summary.conflicts, summary.quarantined) if is_known else (None, None, None)),
-        watermarks={ack.replica: ack.applied for ack in beacon.acks},
+        summary.buffered if is_known else None,
+        summary.conflicts if is_known else None,
+        summary.quarantined if is_known else None,
+        {ack.replica: ack.applied for ack in beacon.acks},
     )
 
 
