@@ -5,10 +5,11 @@ import uuid
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from materializer.core.places import DEFAULT_TOPIC
 from materializer.sandbox.redis_server import RedisServer
 from tests.mirrors import Copier
 from tests.processes import Replica
-from tests.services import wait_for
+from tests.services import KafkaBroker, wait_for
 from tests.support import write
 
 
@@ -59,8 +60,8 @@ def converge(*replicas):
 def await_beats(replica, count):
     """Let a replica read back this many beacons of its own, for a test that something does not happen."""
     for _ in range(count):
-        applied = replica.totals().senders[replica.name].applied
-        wait_for(lambda was=applied: replica.totals().senders[replica.name].applied > was + 900, "a beacon")
+        before = watermark(replica, replica.name)
+        wait_for(lambda was=before: watermark(replica, replica.name) > was + 900, "a beacon")
 
 
 def await_watermark(replica, sender):
@@ -99,3 +100,14 @@ def pair(kafka, *flags, servers=None):
         )
         stack.callback(both.cut)
         yield both
+
+
+def start_region(stack, name, other):
+    """A running member with a Kafka cluster of its own, for MirrorMaker to join to the other's."""
+    kafka, redis = stack.enter_context(KafkaBroker()), stack.enter_context(RedisServer())
+    kafka.create_topic(DEFAULT_TOPIC)
+    replica = stack.enter_context(
+        Replica(name, kafka, redis.url, [DEFAULT_TOPIC, f"{other}.{DEFAULT_TOPIC}"], ["a", "b"])
+    )
+    replica.start()
+    return replica

@@ -113,6 +113,26 @@ def test_a_mirror_that_works_in_one_direction_only_is_no_proof(both):
     assert both.b.state_of("secret") == "forgotten"
 
 
+def test_a_stretch_replayed_into_another_topic_with_its_beacons_is_neither_a_hole_nor_proof(both):
+    a, b = both.a, both.b
+    await_beats(b, 3)
+    both.to_a.stop()
+    b.publish([forget("secret")])
+    b.await_read("secret", "forgotten")
+    await_beats(b, 3)
+    before = watermark(a, b.name)
+    producer = Producer({"bootstrap.servers": a.kafka.address})
+    beacons = [each for each in messages(a.kafka, b.topics[0]) if each.headers() and each.offset() > 2]
+    for each in beacons:
+        producer.produce(a.topics[0], each.value(), partition=each.partition(), headers=each.headers())
+    assert producer.flush(30) == 0
+    await_watermark(b, a)
+    await_beats(a, 3)
+    assert (watermark(a, b.name), b.totals().holes, tombstones(b)) == (before, [], 1)
+    both.heal()
+    both.converge()
+
+
 def test_a_partition_that_is_not_mirrored_yet_holds_the_watermark(both):
     a, b, kafka = both.a, both.b, both.a.kafka
     kafka.add_partitions(a.topics[0], 3)

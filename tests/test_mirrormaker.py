@@ -4,15 +4,12 @@ from contextlib import ExitStack
 
 from confluent_kafka import Producer
 
-from materializer.sandbox.redis_server import RedisServer
 from materializer.store import keys
 from tests.mirrors import MirrorMaker, messages
-from tests.processes import Replica
-from tests.regions import await_beats, await_watermark, converge
-from tests.services import KafkaBroker, wait_for
+from tests.regions import await_beats, await_watermark, converge, start_region
+from tests.services import wait_for
 from tests.support import all_bytes, forget, invalidate, write
 
-TOPIC = "memory.events"
 AT_A = [
     write("private-key", 1, "private text"),
     write("summary", 1, "private gist", cites=[("private-key", 1)]),
@@ -65,19 +62,13 @@ def test_a_forget_holds_through_a_cut_a_replay_and_collection():
         assert (code, report["digests"]) == (0, "equal")
 
 
-def start_region(stack, name, other):
-    kafka, redis = stack.enter_context(KafkaBroker()), stack.enter_context(RedisServer())
-    kafka.create_topic(TOPIC)
-    replica = stack.enter_context(Replica(name, kafka, redis.url, [TOPIC, f"{other}.{TOPIC}"], ["a", "b"]))
-    replica.start()
-    return replica
-
-
 def replay_everything(replica):
     """Both of the region's topics, beacons too, go into its home topic again."""
     producer = Producer({"bootstrap.servers": replica.kafka.address})
     for each in [each for topic in replica.topics for each in messages(replica.kafka, topic)]:
-        producer.produce(TOPIC, each.value(), each.key(), each.partition(), headers=each.headers())
+        producer.produce(
+            replica.topics[0], each.value(), each.key(), each.partition(), headers=each.headers()
+        )
     assert producer.flush(30) == 0
 
 

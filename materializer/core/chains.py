@@ -17,6 +17,7 @@ from materializer.core.samples import Samples
 _SEALS: Final = 4  # One would do, but two owners of a partition can each have a mark in flight.
 _INTERVALS: Final = 64
 _ECHOED_LOGS: Final = 8
+_HEARING_TICKS: Final = 60_000  # How far a sender may be ahead of what its peer last said it had heard.
 
 
 def seals_of(progress: Progress, me: str) -> list[Seal]:
@@ -27,11 +28,15 @@ def seals_of(progress: Progress, me: str) -> list[Seal]:
 class Passage:
     """One unit of work on a partition. It changes `progress` in place."""
 
-    def __init__(self, progress: Progress, me: str, is_home: bool, load: Callable[[str], bytes]) -> None:
+    def __init__(
+        self, progress: Progress, me: str, home_log: str | None, load: Callable[[str], bytes]
+    ) -> None:
+        """`home_log` is the ID of the topic if it is our home, and otherwise None."""
         self.samples = Samples(progress.samples, load)
         self.skipped: dict[str, int] = {}  # Senders whose seal did not match, and the tick after the loss.
         self.has_lost_writes = False  # The log has a beacon of ours that the store knows nothing of.
-        self._progress, self._me, self._is_home = progress, me, is_home
+        self._progress, self._me = progress, me
+        self._home_log, self._is_home = home_log, home_log is not None
 
     def take_records(self, checksums: Collection[int]) -> None:
         """Records that are not beacons."""
@@ -47,6 +52,8 @@ class Passage:
         progress.records += 1
         if beacon.partition != partition_number:
             return  # Something on the way repartitions, so the beacon proves nothing about this partition.
+        if self._is_second_hand(beacon):
+            return
         if self._is_home and beacon.replica == self._me:
             self._check_own(beacon.tick)
         chain = progress.chains.get(beacon.replica)
@@ -65,6 +72,21 @@ class Passage:
                 self.samples.restart(beacon.replica)  # A replay: what follows this mark comes again.
             elif beacon.tick > chain.marked:
                 self._take_mark(chain, beacon)
+
+    def _is_second_hand(self, beacon: Beacon) -> bool:
+        """Whether a replay has put it into another topic than it was sent to, where it proves nothing."""
+        if beacon.replica == self._me:
+            return not self._is_home
+        if self._is_home:
+            return beacon.log_id != self._home_log
+        if beacon.replica in self._progress.chains:
+            return False
+        # Which topic a mirror copies, we know only from those who have been sending to it.
+        for resident in (chain.latest for chain in self._progress.chains.values()):
+            ack = resident.ack_of(beacon.replica)
+            if resident.log_id != beacon.log_id == ack.log_id and beacon.tick <= ack.heard + _HEARING_TICKS:
+                return True
+        return False
 
     def _check_own(self, tick: int) -> None:
         progress = self._progress

@@ -36,3 +36,8 @@ class Position(Struct, frozen=True):
 
 SNAPSHOTS: Final = Partition("(snapshot)", 0)
 """Holds the position of an import in its file. No Kafka topic can have this name."""
+
+
+def log_id(cluster_id: str | None, topic_id: str | None) -> str:
+    """Names a topic across clusters. It changes when the topic is made again."""
+    return f"{cluster_id}/{topic_id}"

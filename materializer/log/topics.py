@@ -8,7 +8,7 @@ from typing import Any, Final
 from confluent_kafka import IsolationLevel, KafkaError, KafkaException, TopicCollection, TopicPartition
 from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, ResourceType
 
-from materializer.core.places import Partition
+from materializer.core.places import Partition, log_id
 from materializer.errors import Refused, Unavailable
 from materializer.log import clients
 
@@ -23,7 +23,7 @@ class Topic:
 
     @property
     def log_id(self) -> str:
-        return f"{self.cluster_id}/{self.topic_id}"
+        return log_id(self.cluster_id, self.topic_id)
 
 
 class Topics:

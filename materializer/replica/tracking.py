@@ -7,6 +7,7 @@ import structlog
 
 from materializer.core.beacons import Beacon
 from materializer.core.chains import Passage
+from materializer.core.places import log_id
 from materializer.core.progress import Gap, Progress
 from materializer.replica.records import Record
 from materializer.store import holes, lease, members, samples
@@ -20,7 +21,8 @@ def track(connection: Connection, me: str, home: str, records: Sequence[Record],
     """The records share a claim, which stays as it is."""
     claim = records[0].claim
     partition, progress = claim.partition, claim.position.progress.copy()
-    passage = Passage(progress, me, partition.topic == home, partial(samples.load, connection, partition))
+    home_log = log_id(claim.position.cluster_id, claim.position.topic_id) if partition.topic == home else None
+    passage = Passage(progress, me, home_log, partial(samples.load, connection, partition))
     checksums: list[int] = []
     for record in records:
         if not isinstance(beacon := record.item, Beacon):

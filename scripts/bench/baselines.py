@@ -1,6 +1,7 @@
 """The consumers that the worker is compared with. Usage: baselines.py NAME KAFKA TOPIC REDIS_URL
 
 Both get the worker's fetch and allocator settings, and count their progress in the Redis key `done`.
+They pass over the beacons that the worker's runs leave in the topic.
 """
 
 import gc
@@ -15,6 +16,7 @@ from confluent_kafka import Consumer
 from fastavro import parse_schema, schemaless_reader
 
 from materializer.core.events import MemoryEvent
+from materializer.log.framing import HEADER
 
 SCHEMA = parse_schema(json.loads(files("materializer.log").joinpath("memory_event.avsc").read_bytes()))
 
@@ -80,7 +82,8 @@ def main(name, kafka, topic, url):
     bytes(16 * 1024 * 1024)
     while True:
         if (first := consumer.poll(0.1)) is not None:
-            handle([message for message in (first, *consumer.consume(999, 0)) if message.error() is None])
+            batch = (first, *consumer.consume(999, 0))
+            handle([each for each in batch if each.error() is None and each.value().startswith(HEADER)])
 
 
 if __name__ == "__main__":

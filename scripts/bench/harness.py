@@ -107,3 +107,8 @@ def machine():
     lines = Path("/proc/cpuinfo").read_text().splitlines()
     model = next((line.split(":")[1].strip() for line in lines if line.startswith("model name")), "a CPU")
     return f"{len(os.sched_getaffinity(0))} cores of {model}, Python {sys.version.split()[0]}"
+
+
+def target(what, is_met):
+    print(f"  {'met   ' if is_met else 'MISSED'}  {what}")
+    return is_met

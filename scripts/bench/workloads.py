@@ -25,12 +25,15 @@ def _write(rng, tenant, key, revision, parent=None, **fields):
     }
 
 
-def in_order(memories, revisions, tenants=100):
+def in_order(memories, revisions, tenants=100, sources=0):
     """Every memory's first revision, then every second one, and so on: no batch has a memory twice."""
     rng, parents = random.Random(1), [None] * memories
     for revision in range(1, revisions + 1):
         for number in range(memories):
             event = _write(rng, f"tenant-{number % tenants}", f"memory-{number}", revision, parents[number])
+            if sources:
+                cited = {"workflow_id": "facts", "revision": revision}
+                event["sources"] = [{**cited, "memory_key": f"fact-{n}"} for n in range(sources)]
             parents[number] = event["content_hash"]
             yield event
 
@@ -53,3 +56,11 @@ def derived(count, fan_out):
     for number in range(1, count + 1):
         source = {"workflow_id": "support", "memory_key": f"memory-{(number - 1) // fan_out}", "revision": 1}
         yield _write(rng, "tenant", f"memory-{number}", 1, sources=[source])
+
+
+def forgotten(count, tenants=100):
+    """Memories that are written once and then forgotten."""
+    for event in in_order(count, 1, tenants):
+        yield event
+        name = {part: event[part] for part in ("tenant_id", "workflow_id", "memory_key")}
+        yield {"kind": "forget", "operation_id": "forget", "generation": 1, **name}
