@@ -15,7 +15,7 @@ def main():
     parts = {part.__name__: part for part in (throughput, history, cascade, takeover, memory, collection)}
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
     parser.add_argument("--scale", type=int, default=1, help="multiplies the memories in `throughput`")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():

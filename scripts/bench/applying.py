@@ -39,21 +39,32 @@ def history(kafka, url, options):
     """100,000 writes, as memories of 20 revisions and of 20,000, in order and in reverse."""
     met = []
     for reverse in (False, True):
-        cost = {}
-        for revisions in (20, 20_000):
-            topic = kafka.create_topic(partitions=1)
-            count = harness.publish(
-                kafka, topic, workloads.histories(100_000 // revisions, revisions, reverse)
-            )
-            runs = [harness.drain("materializer", kafka, topic, url, count) for _ in range(options.rounds)]
-            cost[revisions] = 1e6 / median(run.events_per_s for run in runs)
+        # In reverse, a history that fits into one commit never has to wait in Redis. The others do.
+        layouts = [(20, False), (20_000, False), *([(2000, False), (20, True)] if reverse else [])]
+        cost = _costs(kafka, url, options.rounds, layouts, reverse)
+        short, long = cost[20, False], cost[20_000, False]
+        order = "in reverse" if reverse else "in order"
+        what = f"{order}: {short:.0f} us/event at 20 revisions, {long:.0f} at 20,000; within 20%"
+        met.append(target(what, long <= 1.2 * short))
+    print(f"          {cost[2000, False]:.0f} at 2,000; {cost[20, True]:.0f} at 20 with memories interleaved")
+    return met
+
+
+def _costs(kafka, url, rounds, layouts, reverse):
+    topics = {layout: kafka.create_topic(partitions=1) for layout in layouts}
+    for (revisions, is_interleaved), topic in topics.items():
+        events = workloads.histories(100_000 // revisions, revisions, reverse)
+        if is_interleaved:
+            events = sorted(events, key=lambda event: event["revision"], reverse=reverse)
+        harness.publish(kafka, topic, events)
+    speeds = {layout: [] for layout in layouts}
+    for _ in range(rounds):
+        for layout, topic in topics.items():
+            speeds[layout].append(harness.drain("materializer", kafka, topic, url, 100_000).events_per_s)
             with Connection(url) as connection:
                 lease.grant_for_good(connection)
-                assert reader.read(connection, "tenant", "support", "memory-0").revision == revisions
-        order = "in reverse" if reverse else "in order"
-        what = f"{order}: {cost[20]:.0f} us/event at 20 revisions, {cost[20_000]:.0f} at 20,000; within 20%"
-        met.append(target(what, cost[20_000] <= 1.2 * cost[20]))
-    return met
+                assert reader.read(connection, "tenant", "support", "memory-0").revision == layout[0]
+    return {layout: 1e6 / median(speeds[layout]) for layout in layouts}
 
 
 def cascade(kafka, url, _):

@@ -49,6 +49,7 @@ def _settled_bytes(kafka, url, events):
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
         connection.call("DEL", keys.AUDIT, keys.AUDIT_SIZES)
         connection.call("SLOWLOG", "RESET")
+        connection.call("SCRIPT", "FLUSH", "SYNC")  # Lua's garbage counts as used memory.
         time.sleep(1)  # Redis frees buffers and shrinks its tables in the background.
         info = connection.info()
         return info["used_memory"] - info["mem_clients_normal"]
@@ -65,7 +66,7 @@ def collection(_kafka, _url, options):
         met = []
         for per_s in (0, TRAFFIC_PER_S):
             with _traffic(b, per_s):
-                waits = [_time_collection(a, b, f"{per_s}-{n}") for n in range(3 * options.rounds)]
+                waits = [_time_collection(a, b, f"{per_s}-{n}") for n in range(2 * options.rounds)]
             what = f"{per_s:,} writes/s: {min(waits):.1f} to {max(waits):.1f} s; within 15 s"
             met.append(target(what, max(waits) <= 15))
         return met
