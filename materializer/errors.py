@@ -1,5 +1,7 @@
 """The failures that the product reports. No message carries memory content or a secret."""
 
+from collections.abc import Sequence
+
 
 class MaterializerError(Exception):
     """A failure whose message tells the user the cause and, where there is one, the remedy."""
@@ -24,3 +26,43 @@ class BadRecord(MaterializerError):
         self.cause = cause
         self.field = field
         self.may_withhold = True  # Unless enough of it was read to rule out a forget or a correction.
+
+
+class WriteRefused(MaterializerError):
+    """Nothing was sent. The subclasses say what has to change first."""
+
+
+class RevisionMismatch(WriteRefused):
+    """The memory is not at the revision or generation that the writer expected. Read it again."""
+
+
+class Forgotten(WriteRefused):
+    """The name was forgotten. `recreate=True` uses it again, unless it was retired for good."""
+
+
+class Conflicted(WriteRefused):
+    """No head can be built on. `resolve` picks or merges them."""
+
+
+class FencedEpoch(WriteRefused):
+    """The right to write has moved on to a later epoch."""
+
+
+class WithheldSource(WriteRefused):
+    """A source, given or inherited, is forgotten, invalid or unknown. `rebuild=True` inherits none."""
+
+
+class FeedExpired(MaterializerError):
+    """The feed no longer reaches a cursor. Check everything that you hold, then read from the head."""
+
+
+class TombstoneShadowError(MaterializerError):
+    """A receipt misses part of the closure. `missing` has the versions."""
+
+    def __init__(self, message: str, missing: Sequence[object] = ()) -> None:
+        super().__init__(message)
+        self.missing = missing
+
+
+class TombstoneExpiryError(MaterializerError):
+    """A tombstone expires while something derived from its root can still arrive."""

@@ -99,3 +99,13 @@ def test_a_beacon_replayed_into_another_regions_topic_proves_nothing():
     for reader in (Reader("a", "log-a"), Reader("b"), Reader("c")):
         reader.take([*log, beacon("c", 8), beacon("c", 9)])
         assert (list(reader.progress.chains), reader.holes) == (["a"], 0)
+
+
+def test_a_sampled_stretch_shows_the_loss_of_any_one_record(monkeypatch):
+    monkeypatch.setattr(limits, "SAMPLED_RECORDS", 16)
+    log = home_log(random.Random(0), 6, most=500)
+    for lost in range(0, len(log) - 4, 7):
+        if not isinstance(log[lost], Beacon):
+            reader = Reader("b")
+            reader.take(log[:lost] + log[lost + 1 :])
+            assert reader.holes == 1

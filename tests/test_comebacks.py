@@ -3,8 +3,12 @@
 import threading
 
 import pytest
+from confluent_kafka import Producer
 
+from materializer.core.events import parse_event
 from materializer.errors import Unavailable
+from materializer.log import framing
+from materializer.sandbox.redis_server import RedisServer
 from tests.mirrors import expire, log_ends
 from tests.processes import Replica
 from tests.regions import await_beats, await_watermark, converge, pair, stay_away
@@ -226,3 +230,64 @@ def test_a_new_region_starts_from_a_snapshot_when_the_log_has_expired(kafka, tmp
         b.start()
         converge(a, b)
         assert (b.state_of("kept"), b.state_of("secret")) == ("current", "forgotten")
+
+
+def test_reads_stop_while_an_open_transaction_may_hide_a_forget(kafka, topic, redis_url):
+    with Replica(topic, kafka, redis_url, [topic], None, "--lease", "3s") as replica:
+        replica.start()
+        replica.publish([write("secret", 1)], partition=0)
+        replica.await_read("secret")
+        producer = Producer({"bootstrap.servers": kafka.address, "transactional.id": topic})
+        producer.init_transactions(60)
+        producer.begin_transaction()
+        producer.produce(topic, framing.encode(parse_event(write("aborted", 1))), partition=0)
+        producer.flush(30)
+        replica.publish([forget("secret")], partition=0)
+        replica.await_read("secret", "unavailable")
+        assert "open transaction" in replica.cli("status").stdout
+        producer.abort_transaction(30)
+        replica.await_read("secret", "forgotten")
+        assert replica.state_of("aborted") == "missing"
+
+
+def test_a_new_region_does_not_serve_from_a_mirror_that_is_still_copying(kafka):
+    with pair(kafka) as both:
+        a, b = both.a, both.b
+        a.publish([write("secret", 1)])
+        both.heal()
+        a.start()
+        a.await_read("secret")
+        await_beats(a, 2)
+        both.to_b.stop()
+        a.publish([forget("secret")])
+        b.start().await_log("joining")
+        await_beats(b, 3)
+        assert (b.count(), b.state_of("secret")) == (1, "unavailable")
+        both.heal()
+        b.await_read("secret", "forgotten")
+
+
+def test_a_snapshot_of_a_namesake_in_another_deployment_closes_no_hole(replica, tmp_path):
+    replica.publish([write("kept", 1)])
+    expire(replica.kafka, replica.topics[0])
+    replica.start()
+    await_holes(replica, "retention")
+    [hole] = replica.totals().holes
+    wait_for(lambda: replica.totals().gap_of(hole).until, "a beacon after the hole")
+    replica.stop()
+    with (
+        RedisServer() as redis,
+        Replica(replica.name, replica.kafka, redis.url, [replica.kafka.create_topic()]) as staging,
+    ):
+        staging.start()
+        staging.await_read("kept", "missing")
+        await_beats(staging, 2)
+        assert staging.cli("snapshot", "export", tmp_path / "staging").returncode == 0
+    assert "covers none" in replica.cli("snapshot", "import", tmp_path / "staging").stderr
+
+
+def test_waiting_for_a_disk_that_redis_does_not_write_to_is_refused(replica):
+    replica.flags = ["--wait-aof"]
+    worker = replica.start()
+    assert "appendonly yes" in worker.await_log("refused")["detail"]
+    assert worker.process.wait(30) == 2

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 from confluent_kafka import Producer
 
 from materializer.log import control, framing
+from materializer.replica import snapshots
 from materializer.sandbox.programs import install_program
 from materializer.sandbox.redis_server import RedisServer, free_port
 from materializer.store import keys
@@ -230,3 +231,27 @@ def test_clocks_hours_apart_change_neither_collection_nor_delays(kafka, monkeypa
             await_watermark(replica, other)
             peer = replica.await_status(verdict="ok")["replicas"][1]
             assert max(peer["behind_s"], peer["our_lag_s"], peer["last_beacon_s_ago"]) < 600
+
+
+def test_a_forget_that_only_a_snapshot_brought_reaches_every_member(both, store, tmp_path):
+    store.feed([forget("secret")])
+    snapshots.export(store.connection, tmp_path / "backup")
+    assert both.a.cli("snapshot", "import", tmp_path / "backup").returncode == 0
+    both.b.await_read("secret", "forgotten")
+    both.converge()
+
+
+def test_a_forget_from_a_topic_that_is_no_longer_read_reaches_every_member(both, topic):
+    a = both.a
+    both.to_a.stop()
+    a.stop()
+    a.topics.append(topic)
+    a.publish([forget("secret")], topic=topic)
+    a.start()
+    a.await_read("secret", "forgotten")
+    a.stop()
+    a.topics.pop()
+    a.start()
+    wait_for(lambda: topic not in a.totals().setup.topics, "the topic to be dropped")
+    both.heal()
+    both.b.await_read("secret", "forgotten")

@@ -102,3 +102,9 @@ def test_status_shows_every_member_and_watermarks_advance_with_no_traffic(both):
     for before, after in zip(first["replicas"], last["replicas"], strict=True):
         assert after["watermark"] > before["watermark"]
     assert first["outcomes"] == last["outcomes"]
+
+
+def test_a_failback_from_a_region_that_never_wrote_is_safe(both):
+    result = both.a.cli("failback", "check", "--from", both.b.name, "--to", both.a.name, "--wait", "1m")
+    assert (result.returncode, "taking writes" in result.stderr) == (0, False)
+    assert both.a.cli("members", "add", "c", "--reason", " ").returncode == 3

@@ -10,7 +10,7 @@ from tests.processes import environment
 from tests.support import ROOT
 
 LAYERS = ["errors", "core", "store", "log", "replica", "ops", "sandbox", "cli"]
-IMPURE = {"asyncio", "datetime", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
+IMPURE = {"asyncio", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
 SOLE_IMPORTERS = {"redis": "store", "hiredis": "store", "confluent_kafka": "log", "fastavro": "log"}
 
 

@@ -33,9 +33,10 @@ class Text(click.ParamType[str]):
         return rv.replace(",", " ").split()
 
 
+_ANY_NAME: Final = f"[^\ud800-\udfff]{{1,{limits.NAME_CHARACTERS}}}"
 NAME: Final = Text(
     "name",
-    f"[^\ud800-\udfff]{{1,{limits.NAME_CHARACTERS}}}",
+    _ANY_NAME,
     f"1 to {limits.NAME_CHARACTERS} characters of valid text",
 )
 TOPIC: Final = Text(
@@ -142,8 +143,11 @@ topics = setting(
     show_default=True,
     help="A topic to read; repeat it. The first is home.",
 )
-reason = click.option("--reason", required=True, type=NAME, help="Why, for the record.")
-by = click.option("--by", type=NAME, default=getpass.getuser, help="Who decided.  [default: your login]")
+_WORDS: Final = Text(
+    "text", rf"(?=\s*\S){_ANY_NAME}", f"up to {limits.NAME_CHARACTERS} characters, not blank"
+)
+reason = click.option("--reason", required=True, type=_WORDS, help="Why, for the record.")
+by = click.option("--by", type=_WORDS, default=getpass.getuser, help="Who decided.  [default: your login]")
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
 
 

@@ -76,6 +76,13 @@ def _duration(name: str, default_ms: int, least: str, meaning: str) -> Callable[
 )
 @options.setting("wait-aof", is_flag=True, help="The writes must also be on disk. Needs Redis 7.2.")
 @options.setting(
+    "settle-forks",
+    type=click.Choice(["never", "newest-epoch"], case_sensitive=False),
+    default="never",
+    show_default=True,
+    help="Whether a conflicted memory is settled by a merging write, without anyone looking at it.",
+)
+@options.setting(
     "log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
     default="info",
@@ -101,6 +108,7 @@ def run(
     repair_after: int,
     wait_replicas: int,
     wait_aof: bool,
+    settle_forks: str,
     log_level: str,
     log_format: str,
 ) -> None:
@@ -116,7 +124,9 @@ def run(
         AuditLimits(audit_mib * _MIB, audit_days * _DAY_MS),
         Durability(wait_replicas, wait_aof),
     )
-    settings = WorkerSettings(replica, kafka, topics, members, audit, durability, lease, away, repair_after)
+    settings = WorkerSettings(
+        replica, kafka, topics, members, audit, durability, lease, away, repair_after, settle_forks != "never"
+    )
     with Connection(redis) as connection:
         worker = Worker(settings, connection)
         # A batch allocates far more than the default threshold, and almost none of it is cyclic.

@@ -34,6 +34,7 @@ class Ack(Struct):
     heard: Tick  # The newest beacon read on any partition.
     applied: Tick  # The watermark: reached on every partition, with nothing missing before it.
     quiet: Tick | None  # No event has been read after this beacon. None if one follows the newest.
+    purged: Tick = 0  # As `applied`, with cascades, the search index and feed consumers caught up too.
 
 
 class Member(Struct, frozen=True, order=True):
@@ -56,6 +57,9 @@ class Summary(Struct):
     quarantined: Count
     open_cascades: Count
     writer_epoch: Count  # The highest that it has seen.
+    own_epoch: Count = 0  # What its region's writers have been given.
+    fencing_epoch: Count = 0  # The highest that any region's have been given.
+    purge_waits_for: Text = ""
 
 
 class Beacon(Struct):
@@ -70,6 +74,11 @@ class Beacon(Struct):
     acks: Annotated[list[Ack], Meta(max_length=limits.REPLICAS)]
     members: Annotated[list[Member], Meta(max_length=limits.REPLICAS)]
     summary: Summary
+
+    @property
+    def origin(self) -> str:
+        """Tells the sender from a replica of the same name in another deployment."""
+        return f"{self.replica} {self.log_id}"
 
     def ack_of(self, replica: str) -> Ack:
         return next((ack for ack in self.acks if ack.replica == replica), Ack(replica, None, 0, 0, 0))

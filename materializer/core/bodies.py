@@ -23,6 +23,7 @@ def keep(
         return
     row.bodies[content_hash] = held | part
     lineage.put_body(part, revision, content_hash, body)
+    lineage.memory.has_vector |= part == EMBEDDING
     if alive_until != FOREVER:
         erase_dead(ledger, lineage, revision, row)
 

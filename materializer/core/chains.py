@@ -33,7 +33,7 @@ class Passage:
     ) -> None:
         """`home_log` is the ID of the topic if it is our home, and otherwise None."""
         self.samples = Samples(progress.samples, load)
-        self.skipped: dict[str, int] = {}  # Senders whose seal did not match, and the tick after the loss.
+        self.skipped: dict[str, Beacon] = {}  # By sender, the mark whose seal did not match.
         self.has_lost_writes = False  # The log has a beacon of ours that the store knows nothing of.
         self._progress, self._me = progress, me
         self._home_log, self._is_home = home_log, home_log is not None
@@ -111,8 +111,10 @@ class Passage:
             self._start_from(chain, beacon)
 
     def _take_mark(self, chain: Chain, mark: Beacon) -> None:
-        digest = self.samples.digest(mark.replica if chain.marked else UNCLAIMED)
+        sample = mark.replica if chain.marked else UNCLAIMED
+        digest = self.samples.digest(sample)
         found = Interval(chain.marked, mark.tick, self._progress.records, digest, mark.ack_of(self._me).heard)
+        found.is_sampled = self.samples.is_thinned(sample)
         chain.intervals = [*chain.intervals, found][-(_SEALS if self._is_home else _INTERVALS) :]
         chain.marked = mark.tick
         self.samples.drop(UNCLAIMED)
@@ -122,7 +124,7 @@ class Passage:
         if chain.needs_base:
             self._start_from(chain, mark)
         elif not all(_accept(chain, seal) for seal in mark.seals):
-            self.skipped[mark.replica] = mark.tick
+            self.skipped[mark.replica] = mark
             self._start_from(chain, mark)
         chain.intervals = [each for each in chain.intervals if each.tick >= chain.proven]
 
@@ -130,7 +132,7 @@ class Passage:
         chain.proven, chain.echo = beacon.tick, beacon.ack_of(self._me).heard
         chain.surplus, chain.needs_base = None, False
         for gap in self._progress.gaps.values():
-            gap.until.setdefault(beacon.replica, beacon.tick)
+            gap.until.setdefault(beacon.origin, beacon.tick)
 
 
 def _accept(chain: Chain, seal: Seal) -> bool:
@@ -145,7 +147,10 @@ def _accept(chain: Chain, seal: Seal) -> bool:
             return False
         # Where no digest reaches back to the last proof, all that is left to go by is the count.
         is_exact = is_comparable and seal.since == chain.proven
-        if not is_exact and (chain.surplus is None or surplus < chain.surplus):
+        if chain.surplus is None:
+            if not is_exact:
+                return False
+        elif surplus < chain.surplus and (found.is_sampled or not is_exact):
             return False
     if seal.tick >= chain.proven:
         chain.proven, chain.echo, chain.surplus = found.tick, found.echo, surplus

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, Protocol, TypeAlias
 
 from materializer.core.names import Id, Node
+from materializer.core.receipts import Request
 from materializer.core.records import Held
 
 Line: TypeAlias = tuple[Id, int]
 """A memory and one of its generations."""
 
-Index: TypeAlias = Literal["catalog", "citations", "links", "agenda"]
-"""Sorted sets: IDs with a root; pairs of source and dependent node; the same reversed; unfinished tasks."""
+Index: TypeAlias = Literal["catalog", "citations", "links", "agenda", "names"]
+"""Sorted sets: IDs with a root; pairs of source and dependent node; the same reversed; tasks; names."""
 
 
 class StoredState(Protocol):
@@ -54,5 +55,8 @@ class Changes:
     fences: dict[Id, int] = field(default_factory=dict)  # Zero deletes.
     held: list[Held] = field(default_factory=list)
     waits: dict[Id, int | None] = field(default_factory=dict)  # Memories that began or ceased to wait.
+    forks: dict[Id, bool] = field(default_factory=dict)  # Memories that began or ceased to have one.
+    to_index: list[Id] = field(default_factory=list)
+    requests: list[Request] = field(default_factory=list)  # For receipts.
     digest: int = 0  # To combine with the state digest by exclusive or.
     gauges: Counter[str] = field(default_factory=Counter)

@@ -7,7 +7,7 @@ from materializer.core import digest, heads, limits
 from materializer.core.changes import Changes
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import pack
-from materializer.core.names import Id
+from materializer.core.names import TENANT_BYTES, Id, listing_of
 from materializer.core.records import Memory
 
 GAUGES: Final = ("memories", "buffered", "conflicts", "tombstones", "invalidations")
@@ -24,6 +24,10 @@ def close(ledger: Ledger) -> Changes:
             if lineage.has_open_rows or lineage.state.rows is None:
                 lineage.write_to(changes)
         _recount(changes, id_, memory, ledger.now_ms)
+        if memory.is_listed != bool(memory.generations and memory.names):
+            memory.is_listed ^= True
+            index = changes.added if memory.is_listed else changes.removed
+            index.setdefault(("names", id_[:TENANT_BYTES]), []).append(listing_of(*memory.names[1:]))
 
         before = ledger.packed[id_]
         after = pack(memory) if memory.generations or memory.has_tombstone or memory.cited_through else None
@@ -35,6 +39,8 @@ def close(ledger: Ledger) -> Changes:
         # A root is rewritten with its rows, because a commit checks only roots for interference.
         if after != before or len(changes.rows) != spilled_before:
             changes.roots[id_] = after
+            if memory.has_vector:
+                changes.to_index.append(id_)
             if before is None or after is None:
                 catalog = changes.removed if after is None else changes.added
                 catalog.setdefault(("catalog", b""), []).append(id_)
@@ -69,6 +75,8 @@ def _recount(changes: Changes, id_: Id, memory: Memory, now_ms: int) -> None:
     if gauges != memory.gauges:
         for name, new, old in zip_longest(GAUGES, gauges, memory.gauges, fillvalue=0):
             changes.gauges[str(name)] += new - old
+        if forked != (memory.gauges[2] if memory.gauges else 0):
+            changes.forks[id_] = bool(forked)
         memory.gauges = gauges
         if bool(buffered) != (memory.waiting_since is not None):
             changes.waits[id_] = memory.waiting_since = now_ms if buffered else None

@@ -13,6 +13,8 @@ from materializer.core.records import FOREVER, Held
 
 def collect(ledger: Ledger, record: Held) -> None:
     """The record must be stable; see `stability`."""
+    if record.receipt:
+        return
     if record.revision:
         ledger.changes.gauges["invalidations"] -= 1
         return

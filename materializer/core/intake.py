@@ -17,6 +17,7 @@ from materializer.core import (
     limits,
     names,
     provenance,
+    receipts,
 )
 from materializer.core.changes import Line
 from materializer.core.events import MemoryEvent
@@ -30,6 +31,7 @@ from materializer.core.records import (
     FOREVER,
     JOINED,
     TAINTED,
+    Held,
     Write,
 )
 
@@ -100,6 +102,9 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
 
 def _forget(ledger: Ledger, event: MemoryEvent, id_: Id, forgotten_through: int) -> Verdict:
     through = event.generation if event.generation and event.memory_key is not None else FOREVER
+    if request := receipts.request_in(event, id_, through, through <= forgotten_through):
+        ledger.changes.requests.append(request)
+        ledger.changes.held.append(Held(id_, through, receipt=request.receipt_id))
     if through <= forgotten_through:
         return Verdict("duplicate", "already_forgotten")
     memory = ledger.edit(id_)
@@ -124,7 +129,7 @@ def _write(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
         return "quarantined", "buffer_full"
     bodies.keep(ledger, lineage, revision, row, content_hash, CONTENT, cast(str, event.content).encode())
     if event.embedding:
-        bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding))
+        bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, pack_floats(event.embedding))
 
     is_retry = bool(operation.contents)
     is_redelivery |= operation.note_content(content_hash)
@@ -164,7 +169,7 @@ def _index(ledger: Ledger, lineage: Lineage, event: MemoryEvent, is_live: bool) 
         return "rejected", "superseded"
     if version is not None and version.standing == TAINTED:
         return "rejected", "tainted"
-    bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, _floats(event.embedding or []))
+    bodies.keep(ledger, lineage, revision, row, content_hash, EMBEDDING, pack_floats(event.embedding or []))
     if version is None:
         archiving.note(lineage, revision)
     if lineage.operation(names.operation_digest("index", event.operation_id)).note_content(content_hash):
@@ -208,5 +213,5 @@ def _names_of(event: MemoryEvent) -> tuple[str, ...]:
     )
 
 
-def _floats(embedding: list[float]) -> bytes:
+def pack_floats(embedding: list[float]) -> bytes:
     return pack(f"<{len(embedding)}f", *embedding)

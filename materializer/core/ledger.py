@@ -39,7 +39,11 @@ class Ledger:
         wanted.update([id_[:TENANT_BYTES] for id_ in wanted])
         if missing := list(wanted.difference(self.packed)):
             self.packed.update(zip(missing, self.stored.roots(missing), strict=True))
-            self.fences.update(self.stored.fences([id_ for id_ in missing if self.packed[id_] is None]))
+            if absent := {id_ for id_ in missing if self.packed[id_] is None}:
+                # An owner becomes a fence only once every root under it has been swept away.
+                workflows = {id_[:WORKFLOW_BYTES] for id_ in missing if id_ not in absent}
+                absent -= workflows | {id_[:TENANT_BYTES] for id_ in workflows}
+                self.fences.update(self.stored.fences(list(absent)))
 
     def prefetch_rows(self, wanted: dict[Lineage, list[bytes]]) -> None:
         """Fetch rows of several lineages in one round trip."""

@@ -31,6 +31,10 @@ INLINE_BYTES = 4096  # Of a memory's root record. Past this its rows move to a h
 # One read. While a cascade is open it checks this many cited revisions itself, then says `unproven`.
 READ_WALK = 4096
 
+# The client and what it is fed.
+PAGE = 1000  # Items in one page of a listing or a history, and hits of one search.
+FEED_CHANGES = 1_000_000  # Kept for consumers. One that falls further behind has to check all that it holds.
+
 # Replicas and what they exchange.
 REPLICAS = 256  # Names in the membership, evicted ones included, and senders that one beacon acknowledges.
 SAMPLED_RECORDS = 32_768  # Distinct records between two marks. Past this a sample of them is compared.

@@ -20,6 +20,8 @@ MEMORY_BYTES = 36
 OPERATION_BYTES = 12
 _NODE = Struct(f">{MEMORY_BYTES}sQQ")
 NODE_BYTES = _NODE.size
+_RAISED = bytes([*range(1, 255), 254, 0])
+_LOWERED = bytes([0, *range(255)])
 
 
 def hasher(size: int, key: bytes = b"") -> Callable[[bytes], bytes]:
@@ -75,3 +77,15 @@ def split_node(packed: Node) -> tuple[Id, int, int]:
 def past(prefix: bytes) -> bytes:
     """A bound that sorts after every ID, node and pair of nodes that starts with `prefix`."""
     return prefix.ljust(2 * NODE_BYTES + 1, b"\xff")
+
+
+def listing_of(workflow: str, key: str | None = None) -> bytes:
+    """Sorts by workflow, then by key. Without a key it is a prefix of every workflow that starts so."""
+    # UTF-8 has no byte FF or FE, so raising each by one frees zero to end the workflow.
+    start = workflow.encode().translate(_RAISED)
+    return start if key is None else start + b"\0" + key.encode()
+
+
+def split_listing(listing: bytes) -> tuple[str, str]:
+    workflow, _, key = listing.partition(b"\0")
+    return workflow.translate(_LOWERED).decode(), key.decode()

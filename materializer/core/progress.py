@@ -26,6 +26,7 @@ class Interval(Struct):
     records: int
     digest: bytes | None
     echo: int
+    is_sampled: bool = False
 
 
 class Chain(Struct):
@@ -45,7 +46,7 @@ class Chain(Struct):
 
 
 class Gap(Struct):
-    """Where an open hole ends: a tick after it, for each sender. Snapshots are measured against these."""
+    """Where an open hole ends: a tick after it, by `Beacon.origin`. Snapshots are measured by these."""
 
     cause: str
     can_be_covered: bool
@@ -69,7 +70,7 @@ class Progress(Struct):
     mark_sent: int = 0
     mark_sent_ms: int = 0
     known_logs: list[str] = []
-    # On the position of snapshot imports: the ticks that they reached, by sender and partition number.
+    # On the position of snapshot imports: the `watermarks.Coverage` that they reached.
     covered: dict[str, dict[int, int]] = {}
 
     def copy(self) -> "Progress":

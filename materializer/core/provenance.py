@@ -11,7 +11,7 @@ from materializer.core import bodies, names
 from materializer.core.agenda import ASSESS, REVIEW
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage, revision_keys
-from materializer.core.names import MEMORY_BYTES, Node
+from materializer.core.names import MEMORY_BYTES, Node, owners_of
 from materializer.core.records import PROVEN, TAINTED, UNPROVEN, Revision, Version
 
 
@@ -49,12 +49,17 @@ def cite(ledger: Ledger, lineage: Lineage, revision: int, sources: Collection[No
     dependent = lineage.node(revision)
     for source in sources:
         id_, generation, cited = names.split_node(source)
-        if generation <= ledger.forgotten_through(id_):
-            continue  # It will never change again.
+        is_forgotten = generation <= ledger.forgotten_through(id_)
+        # A forgotten source never changes again, but until its tombstone goes a receipt may list its citers.
+        if is_forgotten and not any(ledger.memory(each).has_tombstone for each in (id_, *owners_of(id_))):
+            continue
         ledger.add_member("citations", source + dependent)
         ledger.add_member("links", dependent + source)
         lineage.memory.is_linked = True
-        if cited > ledger.memory(id_).cited_through.get(generation, 0):
+        if is_forgotten:
+            if not ledger.is_retired_by_owner(id_):
+                ledger.edit(id_).is_linked = True
+        elif cited > ledger.memory(id_).cited_through.get(generation, 0):
             memory = ledger.edit(id_)
             memory.cited_through[generation], memory.is_linked = cited, True
     return max((standing_of(ledger, source) for source in sources), default=PROVEN)

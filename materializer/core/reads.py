@@ -1,7 +1,7 @@
 """What a read of a memory returns."""
 
 from bisect import bisect_right
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 from typing import Literal, TypeAlias
 
@@ -9,7 +9,7 @@ from materializer.core import limits, names, provenance
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage, body_key, revision_keys
 from materializer.core.names import TENANT_BYTES, Id, Node
-from materializer.core.records import CONTENT, FOREVER, PROVEN, TAINTED, UNPROVEN, Version
+from materializer.core.records import CONTENT, FOREVER, PROVEN, TAINTED, UNPROVEN, Ref, Version
 
 State: TypeAlias = Literal[
     "forgotten", "missing", "conflicted", "invalidated", "tainted", "unproven", "expired", "current"
@@ -25,6 +25,8 @@ class HeadInfo:
 
 @dataclass(frozen=True)
 class Read:
+    """One memory, as a replica serves it."""
+
     tenant_id: str
     workflow_id: str
     memory_key: str
@@ -33,7 +35,7 @@ class Read:
     heads: tuple[HeadInfo, ...] = ()
     # Only when the state is `current`:
     revision: int | None = None
-    content: str | None = None
+    content: str | None = field(default=None, repr=False)
     scope: str | None = None
     expires_at: int | None = None
 
@@ -51,32 +53,44 @@ def read_id(ledger: Ledger, id_: Id, tenant: str = "", workflow: str = "", key: 
 
     winner = lineage.state.winner
     heads = tuple(
-        HeadInfo(revision, content_hash.hex(), head.writer_epoch)
-        for (revision, content_hash), head in sorted(lineage.state.heads.items())
+        [
+            HeadInfo(ref[0], ref[1].hex(), head.writer_epoch)
+            for ref, head in sorted(lineage.state.heads.items())
+        ]
     )
     if winner is None:
         return Read(tenant, workflow, key, "conflicted", generation, heads)
-    revision, content_hash = winner
-    lineage.prefetch([*revision_keys([revision]), body_key(CONTENT, *winner)])
-    row = lineage.revision(revision)
-    version = row.versions[content_hash]
+    if lineage.state.rows is None:
+        lineage.prefetch([*revision_keys([winner[0]]), body_key(CONTENT, *winner)])
+    if (state := state_of(ledger, lineage, winner)) != "current":
+        return Read(tenant, workflow, key, state, generation, heads)
+    text, head = (lineage.body(CONTENT, *winner) or b"").decode(), lineage.state.heads[winner]
+    return Read(tenant, workflow, key, state, generation, heads, winner[0], text, head.scope, head.expires_at)
+
+
+def state_of(ledger: Ledger, lineage: Lineage, ref: Ref) -> State:
+    """What a read would say if this head were the winner."""
+    row, expires_at = lineage.revision(ref[0]), lineage.state.heads[ref].expires_at
     if row.invalid or row.withheld:
-        return Read(tenant, workflow, key, "invalidated", generation, heads)
-    standing = _standing(ledger, lineage, version)
-    if standing != PROVEN:
-        return Read(
-            tenant, workflow, key, "tainted" if standing == TAINTED else "unproven", generation, heads
-        )
-    content, head = lineage.body(CONTENT, *winner), lineage.state.heads[winner]
+        return "invalidated"
+    if (standing := _standing(ledger, lineage, row.versions[ref[1]])) != PROVEN:
+        return "tainted" if standing == TAINTED else "unproven"
+    has_content = row.bodies.get(ref[1], 0) & CONTENT
     # A worker whose clock is ahead of ours may have erased it already.
-    if head.expires_at is not None and (content is None or head.expires_at <= ledger.now_ms):
-        return Read(tenant, workflow, key, "expired", generation, heads)
-    if content is None:  # A merge is under way, and has brought only the lineage so far.
-        return Read(tenant, workflow, key, "unproven", generation, heads)
-    text = content.decode()
-    return Read(
-        tenant, workflow, key, "current", generation, heads, revision, text, head.scope, head.expires_at
-    )
+    if expires_at is not None and (not has_content or expires_at <= ledger.now_ms):
+        return "expired"
+    return "current" if has_content else "unproven"  # A merge may have brought only the lineage so far.
+
+
+def live_lineage(ledger: Ledger, id_: Id) -> Lineage | None:
+    return ledger.lineage(id_, ledger.forgotten_through(id_) + 1)
+
+
+def is_served(ledger: Ledger, id_: Id, generation: int, revision: int, content_hash: bytes | None) -> bool:
+    lineage = live_lineage(ledger, id_)
+    if lineage is None or lineage.generation != generation or (winner := lineage.state.winner) is None:
+        return False
+    return winner == (revision, content_hash or winner[1]) and state_of(ledger, lineage, winner) == "current"
 
 
 def is_tainted(ledger: Ledger, sources: tuple[Node, ...]) -> bool:
@@ -86,6 +100,11 @@ def is_tainted(ledger: Ledger, sources: tuple[Node, ...]) -> bool:
         and ledger.stored.has_agenda(sources[0][:TENANT_BYTES])
         and _walk(ledger, sources) == TAINTED
     )
+
+
+def is_dead(ledger: Ledger, node: Node) -> bool:
+    """Whether a revision is forgotten, invalid or tainted, or an open cascade will find it so."""
+    return provenance.standing_of(ledger, node) == TAINTED or is_tainted(ledger, (node,))
 
 
 def _standing(ledger: Ledger, lineage: Lineage, version: Version) -> int:

@@ -152,6 +152,8 @@ class Memory(Record):
     has_tombstone: bool = False  # Its last forget has not been collected.
     is_linked: bool = False  # It cites or is cited.
     waiting_since: int | None = None  # Since when, in ms, some write of it has been buffered.
+    is_listed: bool = False  # Its name is in its tenant's index of names.
+    has_vector: bool = False  # It has had an embedding, so the search index must hear of its changes.
 
 
 class Held(Record):
@@ -161,3 +163,5 @@ class Held(Record):
     generation: int
     revision: int = 0
     is_relayed: bool = False
+    receipt: str = ""  # With this, it stands for one root of that receipt, and precedes its tombstone.
+    is_imported: bool = False  # It came from a snapshot, so it may be in no member's topic.

@@ -39,6 +39,9 @@ class Samples:
             return None
         return _digest(_pack(sorted(self._thinned(name))))
 
+    def is_thinned(self, name: str) -> bool:
+        return name in self._samples and self._samples[name].level > 0
+
     def restart(self, name: str) -> None:
         self._samples[name] = Sample()
         self._replace(name, ())

@@ -3,7 +3,7 @@
 A round takes all the records held up to some point, and a tick that this replica drew afterwards.
 
 1. Each member sends a beacon after hearing that tick. It follows every such record on that member's topic.
-2. Each member acknowledges all those beacons, so it has applied the records.
+2. Each member acknowledges all those beacons, so it has applied the records and purged their closure.
 3. This replica reads each acknowledgement on all its partitions, and with it what was written before.
 """
 
@@ -23,10 +23,10 @@ class Round(Struct):
 
 
 class Wait(NamedTuple):
-    """`member` has yet to hear, or to apply, the topic of `stream`."""
+    """`member` has yet to hear, apply or purge the topic of `stream`."""
 
     member: str
-    step: Literal["membership", "hear", "apply"]
+    step: Literal["membership", "hear", "apply", "purge"]
     stream: str
 
 
@@ -50,8 +50,11 @@ def advance(round_: Round, me: str, members: Collection[str], senders: Mapping[s
             continue
         beacon = senders[name].latest
         if name not in round_.acknowledged:
-            behind = [each for each in everyone if beacon.ack_of(each).applied < round_.follows[each]]
-            waits += [Wait(name, "apply", stream) for stream in behind]
+            behind = [ack for ack in map(beacon.ack_of, everyone) if ack.purged < round_.follows[ack.replica]]
+            for ack in behind:
+                waits.append(
+                    Wait(name, "apply" if ack.applied < round_.follows[ack.replica] else "purge", ack.replica)
+                )
             if behind:
                 continue
             round_.acknowledged[name] = beacon.tick

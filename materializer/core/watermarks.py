@@ -9,7 +9,7 @@ from materializer.core.places import Partition
 from materializer.core.progress import Chain, Gap, Progress
 
 Coverage: TypeAlias = dict[str, dict[int, int]]
-"""Ticks that have been reached with nothing missing, by sender and partition number."""
+"""Ticks that have been reached with nothing missing, by `Beacon.origin` and partition number."""
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,16 @@
-"""Sends beacons and repairs to the home topic. One that is lost is made up for by a later one."""
+"""Sends what a worker writes to the home topic. One that is lost is made up for by a later one."""
 
+from functools import partial
 from typing import Final
 
 import structlog
 from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from materializer.core.beacons import Beacon
+from materializer.core.events import MemoryEvent
 from materializer.core.facts import Repair
 from materializer.errors import BadRecord
-from materializer.log import clients, control
+from materializer.log import clients, control, framing
 
 log = structlog.get_logger()
 
@@ -27,6 +29,7 @@ class Outbox:
                 self._brokers,
                 enable_idempotence=True,
                 acks="all",
+                partitioner="murmur2_random",
                 linger_ms=1,
                 message_max_bytes=1024 * 1024,
                 delivery_timeout_ms=DELIVERY_MS,
@@ -36,18 +39,16 @@ class Outbox:
             )
         )
 
-    def send(self, record: Beacon | Repair) -> None:
+    def send(self, record: Beacon | Repair | MemoryEvent) -> None:
         """Never blocks or raises. Repairs share a partition, which keeps them in order."""
-        partition = record.partition if isinstance(record, Beacon) else 0
+        produce = partial(self._producer.produce, self._topic, on_delivery=self._on_delivery)
         try:
-            kind, value = control.encode(record)
-            self._producer.produce(
-                self._topic,
-                value,
-                partition=partition,
-                headers={control.KAFKA_HEADER: kind},
-                on_delivery=self._on_delivery,
-            )
+            if isinstance(record, MemoryEvent):
+                produce(framing.encode(record), framing.key_of(record))
+            else:
+                kind, value = control.encode(record)
+                partition = record.partition if isinstance(record, Beacon) else 0
+                produce(value, partition=partition, headers={control.KAFKA_HEADER: kind})
         except (BadRecord, BufferError, KafkaException) as error:
             self._failure = str(error)
 

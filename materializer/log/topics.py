@@ -87,8 +87,9 @@ class Topics:
         wanted = {TopicPartition(*partition): spec for partition in partitions}
         if not wanted:
             return {}
+        # The committed end stops at an open transaction, and a forget can be waiting behind one.
         return self._admin.list_offsets(
-            wanted, isolation_level=IsolationLevel.READ_COMMITTED, request_timeout=_TIMEOUT_S
+            wanted, isolation_level=IsolationLevel.READ_UNCOMMITTED, request_timeout=_TIMEOUT_S
         )
 
     def _unavailable(self, error: KafkaException) -> Unavailable:

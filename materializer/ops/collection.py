@@ -98,6 +98,11 @@ def _blocker(totals: Totals, known: dict[str, Peer], wait: Wait, is_overdue: boo
         return Blocker(
             name, "a record in its quarantine may be a forget", f"materializer quarantine list{there}"
         )
+    if wait.step == "purge":
+        cause = summary.purge_waits_for or "its next beacon"
+        remedy = f"get that consumer going again, or materializer feed unregister NAME --reason ...{there}"
+        is_consumer = cause.startswith("feed consumer")
+        return Blocker(name, f"it waits for {cause}", remedy if is_consumer else "wait", is_overdue)
     why = f"it has yet to {'hear from' if wait.step == 'hear' else 'apply the topic of'} {wait.stream}"
     if not is_overdue:
         return Blocker(name, why, "wait a few seconds", is_stuck=False)
@@ -111,7 +116,7 @@ def oldest(connection: Connection, limit: int) -> list[HeldRecord]:
     ledger = scanning.roots(connection, [record.id for _, record in found])
     return [
         HeldRecord(
-            "invalidation" if record.revision else "tombstone",
+            "receipt" if record.receipt else "invalidation" if record.revision else "tombstone",
             timestamp(entry.at_ms),
             record.id.hex(),
             ledger.memory(record.id).names,

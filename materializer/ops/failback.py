@@ -86,7 +86,10 @@ class _Watch:
 
     def _of_writes(self, source: Beacon, target: Beacon) -> Iterator[Finding]:
         own, theirs = source.ack_of(source.replica), target.ack_of(source.replica)
-        last_write, follows = max(own.quiet or own.heard, theirs.quiet or 0), self._follows
+        last_write, follows = (
+            max(own.heard if own.quiet is None else own.quiet, theirs.quiet or 0),
+            self._follows,
+        )
         is_writing = follows is not None and (last_write > follows or None in (own.quiet, theirs.quiet))
         if is_writing and theirs.applied < last_write + _QUIET_MS:
             yield Finding(

@@ -14,6 +14,8 @@ from materializer.store import totals as total_store
 from materializer.store.connection import Connection
 from materializer.store.totals import Totals
 
+_TO_CATCH_UP = "wait, or add workers; if a position stands still, end the open transaction on that partition"
+
 
 @dataclass(frozen=True)
 class PartitionStatus:
@@ -44,6 +46,7 @@ class Status:
     conflicts: int
     quarantined: int
     open_cascades: int
+    alarms: int
     audit_bytes: int
     behind: int | None
     behind_s: float | None  # Since everything in the local topics was last applied.
@@ -89,6 +92,7 @@ def assess(connection: Connection) -> Status:
         outcomes=totals.outcomes,
         quarantined=totals.quarantined,
         open_cascades=totals.open_cascades,
+        alarms=totals.alarms,
         audit_bytes=totals.audit_bytes,
         behind=behind,
         behind_s=behind_s,
@@ -139,7 +143,7 @@ def _of_serving(
     lag = f"{behind:,} records" + (f" and {span(behind_s)}" if behind_s else "") + " behind the log"
     if totals.has_lease:
         if behind_s is not None and behind_s > SILENCE_S / 2:
-            yield Finding("warning", lag, "wait, or add workers")
+            yield Finding("warning", lag, _TO_CATCH_UP)
     elif not totals.holes:
         cause = f"{totals.comeback.cause}, and " if totals.comeback else ""
         awaited = totals.judge().awaited
@@ -152,7 +156,7 @@ def _of_serving(
             )
             yield Finding("critical", f"reads are off: {cause}{name} has not answered since", remedy)
         if not awaited:
-            yield Finding("critical", f"reads are off: {cause}it is {lag}", "wait, or add workers")
+            yield Finding("critical", f"reads are off: {cause}it is {lag}", _TO_CATCH_UP)
 
 
 def _of_members(totals: Totals, known: dict[str, Peer], held: Collection) -> Iterator[Finding]:
@@ -173,6 +177,9 @@ def _of_members(totals: Totals, known: dict[str, Peer], held: Collection) -> Ite
 
 
 def _of_records(connection: Connection, totals: Totals) -> Iterator[Finding]:
+    if totals.alarms:
+        problem = f"resurrection alarm: {totals.alarms:,} memories hold what should have been erased"
+        yield Finding("critical", problem, "materializer verify")
     if totals.quarantined:
         doubt = "; one may be a forget or a correction" if totals.holds else ""
         yield Finding(

@@ -3,7 +3,7 @@
 import random
 import time
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Final
 
@@ -13,12 +13,14 @@ from materializer.core import cascade, closing, intake, limits, merging, names
 from materializer.core.events import MemoryEvent
 from materializer.core.facts import Bundle, Repair
 from materializer.core.ledger import Ledger
+from materializer.core.progress import Progress
+from materializer.core.receipts import Request
 from materializer.errors import BadRecord
 from materializer.replica import tracking
 from materializer.replica.records import Record, batches
-from materializer.store import audit, chores, commit, meta, quarantine, waits
+from materializer.store import audit, chores, commit, meta, quarantine, receipts, waits
 from materializer.store.commit import AuditLimits, Commit
-from materializer.store.connection import Connection, Meanwhile
+from materializer.store.connection import Command, Connection, Meanwhile
 from materializer.store.quarantine import Quarantined
 from materializer.store.reader import now_ms
 from materializer.store.view import Stale, View
@@ -110,6 +112,8 @@ class Applier:
         cascade.advance(ledger)
 
         work.changes = closing.close(ledger)
+        if isinstance(batch[0].item, Bundle):
+            work.changes.held = [structs.replace(each, is_imported=True) for each in work.changes.held]
         work.outcomes.update([delivery.outcome for delivery in deliveries])
         del work.outcomes["merged"]  # Outcomes count memory events.
         work.audit_entry = audit.pack_entry(deliveries)
@@ -132,6 +136,8 @@ class Applier:
                 progress = tracking.track(self._connection, self.meta.replica, self._home, records, work)
                 progress.writer_epoch = max(progress.writer_epoch, writer_epoch)
                 position = structs.replace(position, progress=progress)
+                if work.changes.requests:
+                    work.extra += _place_receipts(records, progress, work.changes.requests)
             work.moves.append((last.claim, position))
 
     def do_chores(self) -> bool:
@@ -155,6 +161,17 @@ class Applier:
     def submit(self, work: Commit, view: View | None = None) -> None:
         view = view or View(self._connection)
         commit.submit(self._connection, self.packed_meta, self._audit_limits, view, work)
+
+
+def _place_receipts(
+    records: Sequence[Record], progress: Progress, requests: list[Request]
+) -> Iterator[Command]:
+    """Note the newest beacons on a partition for the receipts whose forgets it has just delivered."""
+    operations = {each.item.operation_id for each in records if type(each.item) is MemoryEvent}
+    ticks = {name: chain.latest.tick for name, chain in progress.chains.items()}
+    for receipt_id in {request.receipt_id for request in requests}:
+        if any(receipt_id in operation for operation in operations):
+            yield from receipts.note_place(receipt_id, ticks)
 
 
 def _refused_by_rule(record: Record, reason: str) -> Quarantined:

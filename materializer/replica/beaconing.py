@@ -43,6 +43,9 @@ def compose(
         quarantined=seen.quarantined,
         open_cascades=seen.open_cascades,
         writer_epoch=seen.writer_epoch,
+        own_epoch=seen.epochs.own,
+        fencing_epoch=seen.epochs.fencing,
+        purge_waits_for=seen.purge.waits_for,
     )
     seals = seals_of(progress, me) if is_mark else []
     members = list(seen.members.values())[: limits.REPLICAS]
@@ -63,10 +66,13 @@ def compose(
 
 def _acks(seen: Totals) -> list[Ack]:
     members_first = sorted(seen.senders, key=lambda name: name not in (seen.replica, *seen.members))
-    return [seen.senders[name].ack for name in members_first[: limits.REPLICAS]]
+    acks = [seen.senders[name].ack for name in members_first[: limits.REPLICAS]]
+    return [
+        structs.replace(ack, purged=min(ack.applied, seen.purge.done.get(ack.replica, 0))) for ack in acks
+    ]
 
 
 def without_watermark(beacon: Beacon) -> Beacon:
     """For when Redis could still lose what the watermark would promise."""
-    acks = [structs.replace(ack, applied=0) for ack in beacon.acks]
+    acks = [structs.replace(ack, applied=0, purged=0) for ack in beacon.acks]
     return structs.replace(beacon, acks=acks, summary=structs.replace(beacon.summary, is_durable=False))

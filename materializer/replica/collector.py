@@ -1,5 +1,6 @@
 """Collects tombstones and invalidations in bounded steps, once `core.stability` has the proof."""
 
+from collections.abc import Iterator
 from typing import Final
 
 from msgspec import msgpack, structs
@@ -10,11 +11,13 @@ from materializer.core.ledger import Ledger
 from materializer.core.records import Held
 from materializer.core.stability import Round
 from materializer.log.outbox import Outbox
-from materializer.replica.applier import Applier
+from materializer.replica.attesting import attest
+from materializer.replica.tenure import Tenure
 from materializer.store import clock, held, keys, totals
 from materializer.store.commit import Commit
-from materializer.store.connection import Connection
+from materializer.store.connection import Command, Connection
 from materializer.store.reader import now_ms
+from materializer.store.receipts import Proof
 from materializer.store.totals import Totals
 from materializer.store.view import Stale, View
 
@@ -23,12 +26,16 @@ _RELAY_WAIT_S: Final = 2.0
 
 
 class Collector:
-    def __init__(self, connection: Connection, applier: Applier, outbox: Outbox) -> None:
-        self._connection, self._applier, self._outbox = connection, applier, outbox
+    def __init__(self, connection: Connection, tenure: Tenure, outbox: Outbox) -> None:
+        self._connection, self._outbox = connection, outbox
+        self._applier, self._lead = tenure.applier, tenure.lead
+        self._attesting: Iterator[list[Command]] = iter(())
         self._step_size = limits.COLLECTION_STEP
 
     def step(self) -> bool:
         """Returns whether more may be ready at once."""
+        if self._attest():
+            return True
         view = View(self._connection)
         [packed] = view.stamped([keys.ROUNDS])
         rounds, newest = held.parse_rounds(packed), held.newest(self._connection)
@@ -43,6 +50,8 @@ class Collector:
         try:
             if stable:
                 found = held.oldest(self._connection, stable[-1].last_record, self._step_size)
+                if self._begin_attesting(seen, stable[-1], [record for _, record in found]):
+                    return True
                 ledger = Ledger(view, now_ms(), limits.CASCADE_STEP)
                 if not self._collect(ledger, seen, [record for _, record in found]):
                     return False
@@ -59,14 +68,27 @@ class Collector:
         self._step_size = min(limits.COLLECTION_STEP, 2 * self._step_size)
         return bool(stable)
 
+    def _begin_attesting(self, seen: Totals, round_: Round, records: list[Held]) -> bool:
+        evicted = [name for name, member in seen.members.items() if member.evicted]
+        due = [each for each in records if each.receipt and not _needs_relay(seen, each)]
+        self._attesting = attest(self._connection, due, Proof(seen.now_ms, round_.acknowledged, evicted))
+        return self._attest()
+
+    def _attest(self) -> bool:
+        """Returns whether there was a step to take."""
+        commands = next(self._attesting, None)
+        if commands and self._lead is not None:
+            # The position shows if Redis has lost the earlier steps.
+            moves = [(self._lead, self._lead.position)]
+            self._applier.submit(Commit(moves=moves, extra=commands, frees_memory=True))
+        return commands is not None
+
     def _collect(self, ledger: Ledger, seen: Totals, records: list[Held]) -> bool:
         """Returns False if nothing may be committed."""
         ledger.prefetch([record.id for record in records])
-        # Beacons prove nothing about a topic that is home to no member. What may have come from one goes
-        # through our own topic, and then needs a second round.
-        needs_relay, has_relayed = bool(seen.peers) and seen.has_foreign_events, False
+        has_relayed = False
         for record in records:
-            if needs_relay and not record.is_relayed:
+            if _needs_relay(seen, record):
                 self._outbox.send(Repair(seen.replica, bundle=telling.relay(ledger, record)))
                 ledger.changes.held.append(structs.replace(record, is_relayed=True))
                 has_relayed = True
@@ -74,3 +96,11 @@ class Collector:
                 collecting.collect(ledger, record)
         cascade.advance(ledger)
         return not has_relayed or self._outbox.settle(_RELAY_WAIT_S)
+
+
+def _needs_relay(seen: Totals, record: Held) -> bool:
+    """Beacons prove nothing about a snapshot, or a topic that is home to no member.
+
+    What may have come from one goes through our own topic, and then needs a second round.
+    """
+    return not record.is_relayed and bool(seen.peers) and (record.is_imported or seen.has_foreign_events)

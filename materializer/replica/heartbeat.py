@@ -22,7 +22,7 @@ from materializer.replica import beaconing
 from materializer.replica.freshness import Freshness
 from materializer.replica.settings import WorkerSettings
 from materializer.replica.tenure import Tenure
-from materializer.store import clock, durability, holes, lease, members, setup, totals
+from materializer.store import clock, durability, epochs, holes, lease, members, purging, setup, totals
 from materializer.store.commit import Commit
 from materializer.store.connection import Connection
 from materializer.store.totals import Totals
@@ -83,6 +83,12 @@ class Heartbeat:
         topics = self._check_topics()
 
         work, beacons = Commit(extra=[setup.record(self._setup(topics))]), []
+        if tenure.lead is not None:
+            applied = {name: sender.applied for name, sender in seen.senders.items()}
+            work.extra += [
+                purging.advance(connection, seen.purge, applied),
+                epochs.raise_to(_told_epochs(seen)),
+            ]
         for partition, claim in tenure.claims.items():
             progress, topic = claim.position.progress.copy(), topics[partition.topic]
             log_end = log_ends.get(partition) if topic else None
@@ -155,12 +161,22 @@ class Heartbeat:
             self._tenure.record_hole(
                 claim, structs.replace(claim.position, progress=progress), "recreated", detail
             )
+        elif not (seen.has_lease or seen.comeback) and (elders := self._elders(seen)):
+            cause = f"it is new to {', '.join(elders)}, whose mirror may still be copying old events"
+            self._connection.pipeline(lease.begin_comeback(self._connection, cause), atomic=True)
+            log.info("joining", detail=cause)
         elif (judgement := seen.judge()).state == "ok":
             packed_meta = self._tenure.applier.packed_meta
             if lease.renew(self._connection, packed_meta, seen.comeback, judgement, self._settings.lease_ms):
                 self._is_eager = False
                 if not seen.has_lease:
                     log.info("serving")
+
+    def _elders(self, seen: Totals) -> list[str]:
+        """Members whose beacons come through a mirror, and all date from before they knew this replica."""
+        mirrored = [each for at, each in seen.partitions.items() if at.topic != self._settings.topics[0]]
+        heard = {name for progress in mirrored for name in progress.chains}
+        return [name for name in seen.peers if name in heard and not seen.senders[name].echo]
 
     def _publish(self, beacons: list[Beacon]) -> Iterator[bool]:
         wanted = self._settings.durability
@@ -177,6 +193,14 @@ class Heartbeat:
         self._outbox.settle()
         for beacon in beacons:
             self._outbox.send(beacon)
+
+
+def _told_epochs(seen: Totals) -> epochs.Epochs:
+    """Our own beacons count too, in case Redis has lost what they say."""
+    told = {name: sender.latest.summary for name, sender in seen.senders.items()}
+    own = told[seen.replica].own_epoch if seen.replica in told else 0
+    fencing = [told[name].fencing_epoch for name in (seen.replica, *seen.peers) if name in told]
+    return epochs.Epochs(own, max(fencing, default=0))
 
 
 def _tidy(seen: Totals, partition: Partition, progress: Progress, now_ms: int, work: Commit) -> None:

@@ -17,3 +17,4 @@ class WorkerSettings:
     lease_ms: int = 15_000  # Outlasts the takeover from a killed worker.
     away_ms: int = 60_000
     repair_after_ms: int = 30_000
+    settles_forks: bool = False

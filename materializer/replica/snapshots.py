@@ -39,7 +39,8 @@ def export(connection: Connection, path: Path, on_progress: OnProgress = lambda 
     """The file appears only when it is whole, and only its owner can read it."""
     # The watermark is read first, so the file holds at least all that it claims.
     seen = totals.load(connection)
-    coverage = watermarks.unite({name: each.reached for name, each in seen.senders.items()}, seen.imported)
+    reached = {each.latest.origin: each.reached for each in seen.senders.values()}
+    coverage = watermarks.unite(reached, seen.imported)
     header = Header(seen.replica, seen.now_ms, coverage, seen.writer_epoch)
     handle, name = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name[:100]}.")
     try:
@@ -89,7 +90,8 @@ def check_reach(seen: Totals, header: Header) -> None:
         )
         raise Refused(
             f"the log no longer reaches this snapshot: it covers none of the holes. {why}. "
-            "--merge-only takes its facts and leaves the holes open"
+            "--merge-only takes its facts and leaves the holes open. Where no snapshot can cover a hole, as on a "
+            "topic without beacons, follow it with `materializer holes accept`"
         )
 
 

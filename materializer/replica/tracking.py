@@ -40,7 +40,8 @@ def track(connection: Connection, me: str, home: str, records: Sequence[Record],
     work.extra += samples.save(partition, passage.samples)
     if passage.skipped:
         detail = f"records from {', '.join(passage.skipped)} never arrived; a mirror skipped them"
-        work.extra += holes.add(progress, partition, Gap("skipped", True, passage.skipped), detail)
+        until = {mark.origin: mark.tick for mark in passage.skipped.values()}
+        work.extra += holes.add(progress, partition, Gap("skipped", True, until), detail)
         log.error("needs_rebootstrap", source=str(partition), cause="skipped", detail=detail)
     if passage.has_lost_writes:
         cause = "Redis has lost writes since the replica last told its peers how far it was"

@@ -17,13 +17,14 @@ from materializer.errors import Unavailable
 from materializer.log.consumer import Fetched, GroupConsumer
 from materializer.log.outbox import Outbox
 from materializer.log.topics import Topic, Topics
-from materializer.replica import repairer
+from materializer.replica import indexer, repairer, settler
 from materializer.replica.applier import Applier
 from materializer.replica.collector import Collector
 from materializer.replica.heartbeat import Heartbeat
 from materializer.replica.settings import WorkerSettings
 from materializer.replica.tenure import Tenure
-from materializer.store import positions
+from materializer.replica.verifier import Verifier
+from materializer.store import durability, positions
 from materializer.store.commit import Fenced
 from materializer.store.connection import Connection
 from materializer.store.quarantine import Quarantined
@@ -46,6 +47,7 @@ class _Jobs(NamedTuple):
     tenure: Tenure
     heartbeat: Heartbeat
     collector: Collector
+    verifier: Verifier
 
 
 class Worker:
@@ -58,7 +60,7 @@ class Worker:
         self._background = ThreadPoolExecutor(1)
         self._jobs: _Jobs | None = None
         self._topics: dict[str, Topic | None] = {}
-        self._has_chores = self._has_garbage = False
+        self._has_chores = self._has_garbage = self._has_vectors = False
         self._backoff_s = _BACKOFF_MIN_S
         self._claim_at = self._chores_at = 0.0
 
@@ -76,7 +78,7 @@ class Worker:
 
     def step(self) -> None:
         is_beating = self._jobs is not None and self._jobs.heartbeat.is_in_progress
-        is_busy = self._has_chores or self._has_garbage
+        is_busy = self._has_chores or self._has_garbage or self._has_vectors
         fetched = self._consumer.fetch(0 if is_busy else _BEAT_WAIT_S if is_beating else _IDLE_WAIT_S)
         try:
             if self._jobs is not None and self._consumer.is_fetching:
@@ -95,7 +97,8 @@ class Worker:
 
     def _let_go(self, wait_s: float) -> None:
         self._consumer.stop()
-        self._jobs, self._has_chores, self._has_garbage = None, False, False
+        self._jobs = None
+        self._has_chores = self._has_garbage = self._has_vectors = False
         self._claim_at = time.monotonic() + wait_s
 
     def _claim(self) -> None:
@@ -103,6 +106,7 @@ class Worker:
         applier = Applier(
             connection, settings.replica, settings.audit, home=home, on_quarantine=_log_quarantine
         )
+        durability.check(connection, settings.durability)
         if self._backoff_s > _BACKOFF_MIN_S:
             _do_chores(applier)  # Erasure needs no Kafka, and frees room in a Redis too full to claim in.
         tenure = Tenure(applier, positions.claim(connection, self._consumer.assigned), home)
@@ -112,12 +116,14 @@ class Worker:
         heartbeat = Heartbeat(
             settings, connection, tenure, self._admin, self._outbox, self._background, check
         )
-        self._jobs = _Jobs(tenure, heartbeat, Collector(connection, applier, self._outbox))
+        self._jobs = _Jobs(
+            tenure, heartbeat, Collector(connection, tenure, self._outbox), Verifier(connection)
+        )
         if tenure.positions:
             log.info("claimed", offsets={str(each): at.offset for each, at in tenure.positions.items()})
 
     def _work(self, jobs: _Jobs, fetched: Fetched) -> None:
-        tenure, heartbeat, collector = jobs
+        tenure, heartbeat, collector, verifier = jobs
         tenure.apply(fetched)
         if fetched.fault is not None:
             raise Unavailable(f"Kafka could not deliver {fetched.fault}")
@@ -138,6 +144,11 @@ class Worker:
                 self._has_garbage = all(collector.step() for _ in range(_CHORE_STEPS_PER_BATCH))
             if has_beaten:
                 repairer.step(self._connection, self._outbox, self._settings.repair_after_ms)
+                if self._settings.settles_forks:
+                    settler.step(self._connection, self._outbox)
+                verifier.step()
+        if fetched.messages or self._does_chores():
+            self._has_vectors = indexer.step(self._connection)
         if (self._has_chores or time.monotonic() >= self._chores_at) and self._does_chores():
             self._has_chores = _do_chores(tenure.applier)
             self._chores_at = time.monotonic() + _IDLE_WAIT_S

@@ -8,10 +8,12 @@ from typing import Final, NamedTuple
 
 from msgspec import msgpack, structs
 
+from materializer.core import limits
 from materializer.core.changes import Changes
 from materializer.core.digest import DIGEST_BYTES
+from materializer.core.names import MEMORY_BYTES
 from materializer.core.places import Position
-from materializer.store import fences, keys
+from materializer.store import fences, keys, receipts
 from materializer.store.connection import Command, Connection, Meanwhile, Script
 from materializer.store.positions import Claim
 from materializer.store.view import STAMP_BYTES, Stale, View
@@ -26,6 +28,8 @@ _FIXED_KEYS: Final = (
     keys.TOTALS,
     keys.AUDIT,
     keys.AUDIT_SIZES,
+    keys.FEED,
+    keys.TO_INDEX,
 )
 _ARGUMENTS_PER_COMMAND: Final = 2000  # Even, and well under the 8,000 values that Lua can unpack.
 
@@ -69,6 +73,10 @@ def submit(
         digest_change,
         commit.audit_entry,
         *audit,
+        stamp,
+        b"".join([id_ for id_ in changes.roots if len(id_) == MEMORY_BYTES]),
+        b"".join(changes.to_index),
+        limits.FEED_CHANGES,
         len(commit.moves),
     ]
     packed = [msgpack.encode(structs.replace(position, stamp=stamp)) for _, position in commit.moves]
@@ -115,6 +123,10 @@ def _effects(changes: Changes, stamp: bytes) -> Iterator[Command]:
         yield from _chunked(["ZREM", key], [member for member, at in times.items() if at is None])
         scored = [part for member, at in times.items() if at is not None for part in (b"%d" % at, member)]
         yield from _chunked(["ZADD", key], scored)
+    for id_, is_open in changes.forks.items():
+        yield ("SADD" if is_open else "SREM", keys.FORKS, id_)
+    for request in changes.requests:
+        yield from receipts.open_commands(request)
     for record in changes.held:
         yield ("XADD", keys.HELD, "*", "record", msgpack.encode(record))
 

@@ -3,6 +3,7 @@
 from typing import Final, NamedTuple
 
 from materializer.core.places import Partition
+from materializer.errors import Refused
 from materializer.store import keys
 from materializer.store.commit import Fenced
 from materializer.store.connection import Command, Connection
@@ -14,6 +15,14 @@ _TIMEOUT_MS: Final = 2000  # Longer than `appendfsync everysec` takes.
 class Durability(NamedTuple):
     replicas: int = 0  # Redis replicas that must have the writes.
     aof: bool = False  # They must be on disk, here and on those replicas.
+
+
+def check(connection: Connection, wanted: Durability) -> None:
+    """Raises Refused if this Redis could never confirm."""
+    if wanted.aof and not connection.info("persistence").get("aof_enabled"):
+        raise Refused(f"--wait-aof needs `appendonly yes` on Redis at {connection.address}")
+    if wanted.aof and connection.call("COMMAND", "INFO", "WAITAOF")[0] is None:
+        raise Refused(f"--wait-aof needs version 7.2 or later of Redis at {connection.address}")
 
 
 def confirm(connection: Connection, wanted: Durability, partition: Partition, tick: int) -> bool:

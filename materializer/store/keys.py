@@ -38,7 +38,17 @@ CATALOG: Final = _SHARD + b"catalog"  # Sorted set: every ID that has a root, in
 WAITS: Final = _SHARD + b"waits"  # Sorted set: memories with buffered writes, by when to count from.
 ASKED: Final = _SHARD + b"asked"  # Hash by ID: the digest of a peer that asks for its lineage.
 BARRIER: Final = _SHARD + b"barrier"  # String: written only so that WAIT has a write to wait for.
+FEED: Final = _SHARD + b"feed"  # Stream by running count: a commit's stamp, and the IDs that it changed.
+CONSUMERS: Final = _SHARD + b"consumers"  # Sorted set: registered consumers, by the count acknowledged.
+TO_INDEX: Final = _SHARD + b"to-index"  # Sorted set: IDs, by the count at their oldest unindexed change.
+VECTOR_SETS: Final = _SHARD + b"vector-sets"  # Sorted set: a tenant and a dimension, for each `vectors` key.
+PURGE: Final = _SHARD + b"purge"  # String: the packed `Purge`.
+EPOCHS: Final = _SHARD + b"epochs"  # Sorted set: `own` and `fencing`, by epoch.
+FORKS: Final = _SHARD + b"forks"  # Set: memories with an open fork or no winner.
+ALARMS: Final = _SHARD + b"alarms"  # Hash by ID: what the verifier found.
+VERIFIED: Final = _SHARD + b"verified"  # String: the ID that the background verifier has reached.
 
+RESERVATION: Final = _SHARD + b"w:"  # Followed by an ID. Hash that expires: a write that is on its way.
 ROOT: Final = _SHARD + b"m:"  # Followed by an ID. String: a commit's stamp, then the packed `Memory`.
 ROWS: Final = _SHARD + b"r:"
 
@@ -61,3 +71,13 @@ def sample(partition: Partition, sender: str) -> bytes:
 def agenda_stamp(tenant: Id) -> bytes:
     """String: the stamp of the commit that last changed the agenda. Absent when there is no work."""
     return _SHARD + b"busy:" + tenant
+
+
+def vectors(tenant_and_dimension: bytes) -> bytes:
+    """Vector set: one element for each memory, named by its ID."""
+    return _SHARD + b"v:" + tenant_and_dimension
+
+
+def receipt(receipt_id: str, part: str) -> bytes:
+    """See `receipts` for the parts."""
+    return _SHARD + f"receipt:{receipt_id}:{part}".encode()

@@ -1,6 +1,6 @@
 """The lease that readers check, and the comeback that keeps it from being renewed."""
 
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import json
 
@@ -9,6 +9,17 @@ from materializer.store import actions, clock, keys
 from materializer.store.connection import Command, Connection, Script
 
 _RENEW: Final = Script("renew")
+
+
+class Lease(NamedTuple):
+    """By Redis's clock, when the local topics and every member's topic last had nothing left to apply."""
+
+    fresh_ms: int
+    peers_fresh_ms: int
+
+
+def parse(packed: bytes) -> Lease:
+    return Lease(*map(int, packed.split()))
 
 
 def renew(
@@ -22,7 +33,7 @@ def renew(
             [
                 packed_meta,
                 json.encode(comeback) if comeback else b"",
-                judgement.peers_fresh_ms,
+                b"%d %d" % (judgement.fresh_ms, judgement.peers_fresh_ms),
                 judgement.fresh_ms + lease_ms,
             ],
         )
@@ -31,7 +42,7 @@ def renew(
 
 def grant_for_good(connection: Connection) -> None:
     """For a scratch store, which has no log to fall behind."""
-    connection.call("SET", keys.LEASE, 0)
+    connection.call("SET", keys.LEASE, "0 0")
 
 
 def begin_comeback(connection: Connection, cause: str, above: int = 0) -> list[Command]:

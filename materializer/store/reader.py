@@ -1,15 +1,20 @@
 """Checked reads. They write nothing, so a read-only Redis user is enough."""
 
 import time
-from typing import Final
+from collections.abc import Callable, Sequence
+from typing import Final, TypeVar
 
 from materializer.core import names, reads
+from materializer.core.changes import Line
 from materializer.core.ledger import Ledger
+from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id
 from materializer.core.reads import Read
 from materializer.errors import Unavailable
 from materializer.store import clock, keys, lease, meta
-from materializer.store.connection import Connection
+from materializer.store.connection import Command, Connection
 from materializer.store.view import Stale, View
+
+T = TypeVar("T")
 
 _ATTEMPTS: Final = 50
 
@@ -23,20 +28,45 @@ def read(
 ) -> Read:
     """Raises Unavailable, and never says `missing`, when the replica may not serve."""
     id_ = names.id_of(tenant, workflow, key)
-    owners = names.owners_of(id_)
+    return checked(
+        connection,
+        [id_],
+        lambda ledger, _: reads.read_id(ledger, id_, tenant, workflow, key),
+        max_peer_lag_ms,
+    )
+
+
+def checked(
+    connection: Connection,
+    ids: Sequence[Id],
+    visit: Callable[[Ledger, View], T],
+    max_peer_lag_ms: int | None = None,
+    rows: Sequence[tuple[Line, Sequence[bytes]]] = (),
+) -> T:
+    """Visit memories under the lease. Their roots and the `rows` of spilled ones take one round trip."""
+    workflows = {id_[:WORKFLOW_BYTES] for id_ in ids}
+    tenants = {id_[:TENANT_BYTES] for id_ in workflows}
     # Read together: stored proofs count only if no cascade was open at that same moment.
-    wanted = [keys.agenda_stamp(owners[0]), keys.FENCE_STAMP, *[keys.ROOT + each for each in (id_, *owners)]]
+    wanted = [keys.META, keys.LEASE, keys.FENCE_STAMP, *map(keys.agenda_stamp, tenants)]
+    wanted += [keys.ROOT + id_ for id_ in (*ids, *workflows, *tenants)]
+    commands: list[Command] = [("MGET", *wanted)]
+    commands += [("HMGET", keys.rows(line), *fields) for line, fields in rows]
     for _ in range(_ATTEMPTS):
-        packed_meta, packed_lease, *values = connection.call("MGET", keys.META, keys.LEASE, *wanted)
-        replica = meta.parse(connection, packed_meta).replica
-        if packed_lease is None:
+        values, *found = connection.pipeline(commands, atomic=bool(rows))
+        replica = meta.parse(connection, values[0]).replica
+        if values[1] is None:
             raise Unavailable(f"replica {replica!r} {_why_not_serving(connection)}")
         if max_peer_lag_ms is not None:
-            _check_peer_lag(connection, int(packed_lease), max_peer_lag_ms)
+            _check_peer_lag(connection, lease.parse(values[1]).peers_fresh_ms, max_peer_lag_ms)
         view = View(connection)
         view.preload(dict(zip(wanted, values, strict=True)))
+        ledger = Ledger(view, now_ms())
         try:
-            return reads.read(Ledger(view, now_ms()), tenant, workflow, key)
+            ledger.prefetch(ids)
+            for (line, fields), packed in zip(rows, found, strict=True):
+                if (lineage := ledger.lineage(*line)) and lineage.state.rows is None:
+                    lineage.take(fields, packed)
+            return visit(ledger, view)
         except Stale:
             continue
     raise Unavailable("the memory changed during every attempt to read it; ask again")

@@ -22,9 +22,9 @@ _ATTEMPTS: Final = 50
 _SHARES: Final = Script("shares", "no-writes")
 
 
-def ranges(*connections: Connection) -> Iterator[tuple[bytes, bytes]]:
+def ranges(*connections: Connection, start: bytes = b"") -> Iterator[tuple[bytes, bytes]]:
     """Ranges of IDs, each above its first bound and up to its second, that are small in all these stores."""
-    low = b""
+    low = start
     while low != LAST:
         wanted = [
             ("ZRANGEBYLEX", keys.CATALOG, b"(" + low, "+", "LIMIT", _ROOTS_PER_RANGE, 1),

@@ -11,7 +11,7 @@ from materializer.core.intake import OUTCOMES
 from materializer.core.places import SNAPSHOTS, Partition, Position
 from materializer.core.progress import Gap, Progress
 from materializer.core.stability import Round
-from materializer.store import clock, held, holes, keys, lease, members, meta, setup
+from materializer.store import clock, epochs, held, holes, keys, lease, members, meta, purging, setup
 from materializer.store.connection import Connection, fields
 from materializer.store.holes import Hole
 from materializer.store.positions import POSITION
@@ -41,6 +41,9 @@ class Totals:
     waived: set[str]
     rounds: list[Round]
     held_since_ms: int | None
+    purge: purging.Purge
+    epochs: epochs.Epochs
+    alarms: int
 
     @cached_property
     def partitions(self) -> dict[Partition, Progress]:
@@ -60,7 +63,7 @@ class Totals:
     def senders(self) -> dict[str, watermarks.Sender]:
         return watermarks.survey(self.partitions, self.stalled)
 
-    @property
+    @cached_property
     def peers(self) -> list[str]:
         return [name for name in membership.active(self.members) if name != self.replica]
 
@@ -68,15 +71,17 @@ class Totals:
     def state(self) -> serving.ReplicaState:
         return "needs_rebootstrap" if self.holes else "ok" if self.has_lease else "catching_up"
 
-    @property
+    @cached_property
     def has_foreign_events(self) -> bool:
         """Whether events came from a topic that is home to no member, so that no beacon speaks for them."""
         members = {self.replica, *self.peers}
-        return any(each.has_events and members.isdisjoint(each.chains) for each in self.partitions.values())
+        read = [position.progress for position in self.positions.values()]  # Dropped topics too.
+        return any(each.has_events and members.isdisjoint(each.chains) for each in read)
 
     @property
     def writer_epoch(self) -> int:
-        return max((position.progress.writer_epoch for position in self.positions.values()), default=0)
+        """The highest that an event has had, or that a region has been given."""
+        return max(*self.epochs, *[position.progress.writer_epoch for position in self.positions.values()])
 
     @property
     def imported(self) -> watermarks.Coverage:
@@ -106,6 +111,9 @@ class Totals:
 def load(connection: Connection) -> Totals:
     wanted = {
         "strings": ("MGET", keys.META, keys.SETUP, keys.CLOCK, keys.LEASE, keys.COMEBACK, keys.ROUNDS),
+        "purge": ("GET", keys.PURGE),
+        "epochs": epochs.LOAD,
+        "alarms": ("HLEN", keys.ALARMS),
         "time": ("TIME",),
         "counts": ("HGETALL", keys.TOTALS),
         "quarantined": ("XLEN", keys.QUARANTINE),
@@ -145,4 +153,7 @@ def load(connection: Connection) -> Totals:
         waived={name.decode() for name in reply["waived"]},
         rounds=held.parse_rounds(rounds and rounds[STAMP_BYTES:]),
         held_since_ms=next((Entry(id_.decode(), b"").at_ms for id_, _ in reply["held"]), None),
+        purge=purging.parse(reply["purge"]),
+        epochs=epochs.parse(reply["epochs"]),
+        alarms=reply["alarms"],
     )

@@ -31,6 +31,9 @@ class View:
         """Hand over strings that the caller has read together."""
         self._ahead = values
 
+    def preloaded(self, key: bytes) -> bytes | None:
+        return self._ahead[key]
+
     def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
         # A root can come and turn into a fence, and then only this stamp shows that anything happened.
         before = self.stamps.get(keys.FENCE_STAMP)

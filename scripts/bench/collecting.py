@@ -22,7 +22,7 @@ TRAFFIC_PER_S = 1000
 
 
 def memory(kafka, url, _):
-    """Growth of Redis's used_memory once all is collected, without the audit trail."""
+    """Growth of Redis's used_memory once all is collected, without the audit trail and the feed."""
     idle = _settled_bytes(kafka, url, [])
     fences = (_settled_bytes(kafka, url, workloads.forgotten(50_000)) - idle) / 50_000
     met = [target(f"{fences:.0f} bytes a fence, over 50,000; at most 64", fences <= 64)]
@@ -47,7 +47,7 @@ def _settled_bytes(kafka, url, events):
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
             harness.wait_until(lambda: not totals.load(connection).held_since_ms, process)
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
-        connection.call("DEL", keys.AUDIT, keys.AUDIT_SIZES)
+        connection.call("DEL", keys.AUDIT, keys.AUDIT_SIZES, keys.FEED)
         connection.call("SLOWLOG", "RESET")
         connection.call("SCRIPT", "FLUSH", "SYNC")  # Lua's garbage counts as used memory.
         time.sleep(1)  # Redis frees buffers and shrinks its tables in the background.

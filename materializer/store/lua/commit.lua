@@ -2,10 +2,11 @@
 --
 -- Redis does not roll back a script that fails midway, so every check comes before the first write. Values
 -- are opaque strings here: Lua's numbers cannot hold a 64-bit revision or offset.
-local meta, owners, positions, heard, totals, audit, audit_sizes = unpack(KEYS, 1, 7)
-local FIRST_STAMPED, STAMP_BYTES = 8, 8
+local meta, owners, positions, heard, totals, audit, audit_sizes, feed, to_index = unpack(KEYS, 1, 9)
+local FIRST_STAMPED, STAMP_BYTES, ID_BYTES = 10, 8, 36
 local expected_meta, stamps, digest_change, audit_entry, audit_bytes, audit_age_ms = unpack(ARGV, 1, 6)
-local call, at = redis.call, 7
+local own_stamp, changed_ids, ids_to_index, feed_changes = unpack(ARGV, 7, 10)
+local call, at = redis.call, 11
 
 local function take(count)
   at = at + count
@@ -45,6 +46,15 @@ if digest_change ~= '' then
     new[i] = bit.bxor(string.byte(old, i) or 0, string.byte(digest_change, i))
   end
   call('HSET', totals, 'digest', string.char(unpack(new)))
+end
+
+if changed_ids ~= '' then
+  local count = call('HINCRBY', totals, 'changes', #changed_ids / ID_BYTES)
+  local place, oldest = string.format('%.0f', count), string.format('%.0f', math.max(0, count - feed_changes))
+  call('XADD', feed, 'MINID', oldest, place .. '-0', own_stamp, changed_ids)
+  for from = 1, #ids_to_index, ID_BYTES do
+    call('ZADD', to_index, 'NX', place, string.sub(ids_to_index, from, from + ID_BYTES - 1))
+  end
 end
 
 local time = call('TIME')

@@ -1,0 +1,191 @@
+"""Turns what a writer wants into the next event of a lineage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from struct import unpack
+from typing import Any, Final
+
+from materializer.core import names, provenance, reads
+from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import Lineage, pack
+from materializer.core.names import MEMORY_BYTES, Id, Node
+from materializer.core.records import CONTENT, EMBEDDING, FOREVER, Ref
+from materializer.core.versions import Version, node_of
+from materializer.errors import (
+    BadRecord,
+    Conflicted,
+    FencedEpoch,
+    Forgotten,
+    RevisionMismatch,
+    WithheldSource,
+    WriteRefused,
+)
+
+_digest: Final = names.hasher(16)
+
+
+@dataclass(frozen=True)
+class Intent:
+    names: tuple[str, str, str]
+    operation_id: str
+    content: str | None = field(repr=False)  # None keeps that of the picked head.
+    sources: Sequence[Version] = ()
+    rebuild: bool = False
+    recreate: bool = False
+    corrects: bool = False
+    resolves: bool = False
+    pick: Ref | None = None
+    expected_revision: int | None = None
+    expected_generation: int | None = None
+    scope: str | None = None
+    lifetime_ms: int | None = None
+    lifetimes_ms: Mapping[str, int | None] = field(default_factory=dict)  # By scope.
+    embedding: Sequence[float] | None = field(default=None, repr=False)
+    writer_epoch: int = 0
+    is_epoch_fixed: bool = False  # Otherwise it rises to the heads'.
+    evidence: Mapping[str, object] = field(default_factory=dict)
+
+
+def earlier_attempt(lineage: Lineage | None, operation_id: str) -> Ref | None:
+    """The version that this operation has already written."""
+    operation = names.operation_digest("write", operation_id)
+    if lineage is not None:
+        for revision in lineage.operation(operation).revisions:
+            for content_hash, version in lineage.revision(revision).versions.items():
+                if operation in version.operations:
+                    return revision, content_hash
+    return None
+
+
+def draft(ledger: Ledger, id_: Id, intent: Intent) -> MemoryEvent:
+    """Raises WriteRefused, or BadRecord if the event would be malformed."""
+    lineage = reads.live_lineage(ledger, id_)
+    if lineage is not None and not lineage.state.heads:
+        lineage = None
+    _check(ledger.forgotten_through(id_), lineage, intent)
+    tenant, workflow, key = intent.names
+    fields: dict[str, Any] = {
+        "kind": "write",
+        "tenant_id": tenant,
+        "workflow_id": workflow,
+        "memory_key": key,
+        "operation_id": intent.operation_id,
+        "generation": ledger.forgotten_through(id_) + 1,
+        "revision": 1,
+        "content": intent.content,
+        "scope": intent.scope,
+        "embedding": None if intent.embedding is None else list(intent.embedding),
+        "writer_epoch": intent.writer_epoch,
+        **intent.evidence,
+    }
+    inherited = [] if lineage is None else _build_on(ledger, lineage, intent, fields)
+    lifetime_ms = intent.lifetime_ms or intent.lifetimes_ms.get(fields["scope"])
+    if lifetime_ms is not None and intent.pick is None:
+        fields["expires_at"] = ledger.now_ms + lifetime_ms
+    _skip_invalid_revisions(reads.live_lineage(ledger, id_), fields)
+    corrected = {names.node(id_, fields["generation"], each) for each in fields.get("invalidates", ())}
+    fields["sources"] = _sources(ledger, intent, inherited, corrected)
+    return parse_event(fields)
+
+
+def _check(forgotten_through: int, lineage: Lineage | None, intent: Intent) -> None:
+    if forgotten_through == FOREVER:
+        raise Forgotten("the memory, its workflow or its tenant is retired for good")
+    if forgotten_through and lineage is None and not intent.recreate:
+        raise Forgotten("the memory was forgotten; ask to recreate it if the name is to be used again")
+    for what, found, expected in (
+        ("generation", forgotten_through + 1, intent.expected_generation),
+        ("revision", lineage.state.top if lineage else 0, intent.expected_revision),
+    ):
+        if expected not in (None, found):
+            raise RevisionMismatch(f"expected {what} {expected}, but the memory is at {found}; read it again")
+    if lineage is None:
+        if intent.corrects or intent.resolves:
+            raise WriteRefused(f"there is nothing to {'correct' if intent.corrects else 'resolve'}")
+    elif lineage.state.winner is None and not intent.resolves:
+        raise Conflicted("the memory is conflicted; look at its heads, and resolve it")
+    elif intent.resolves and lineage.state.winner is not None and len(lineage.state.heads) == 1:
+        raise WriteRefused("the memory has no fork to resolve")
+
+
+def _build_on(ledger: Ledger, lineage: Lineage, intent: Intent, fields: dict[str, Any]) -> list[Node]:
+    """Fill in what depends on the heads. Returns the sources to inherit."""
+    state = lineage.state
+    *merged, parent = [state.winner] if state.winner and not intent.resolves else sorted(state.heads)
+    epoch = max(state.heads[ref].writer_epoch for ref in (*merged, parent))
+    if intent.is_epoch_fixed and epoch > intent.writer_epoch:
+        raise FencedEpoch(
+            f"the memory was written in epoch {epoch}, and this writer has {intent.writer_epoch}"
+        )
+    fields["revision"], fields["parent_hash"] = parent[0] + 1, parent[1].hex()
+    fields["merges"] = [{"revision": ref[0], "content_hash": ref[1].hex()} for ref in merged]
+    fields["writer_epoch"] = max(epoch, intent.writer_epoch)
+    if intent.corrects:
+        fields["invalidates"] = [parent[0]]
+    if intent.pick is not None:
+        _copy_head(ledger, lineage, intent.pick, fields)
+    if fields["scope"] is None:
+        fields["scope"] = state.heads[intent.pick or parent].scope
+    origins = [] if intent.rebuild else [intent.pick] if intent.pick else [*merged, parent]
+    return [source for ref in origins for source in lineage.revision(ref[0]).versions[ref[1]].sources]
+
+
+def _copy_head(ledger: Ledger, lineage: Lineage, ref: Ref, fields: dict[str, Any]) -> None:
+    if ref not in lineage.state.heads:
+        raise RevisionMismatch("the picked version is no longer a head; look at the heads again")
+    if (state := reads.state_of(ledger, lineage, ref)) != "current":
+        raise WriteRefused(f"the picked head is {state}; pick another, or give new content")
+    fields["content"] = (lineage.body(CONTENT, *ref) or b"").decode()
+    fields["expires_at"] = lineage.state.heads[ref].expires_at
+    if packed := lineage.body(EMBEDDING, *ref):
+        fields["embedding"] = list(unpack(f"<{len(packed) // 4}f", packed))
+
+
+def _skip_invalid_revisions(lineage: Lineage | None, fields: dict[str, Any]) -> None:
+    """An `invalidate` can arrive before its revision, and then only a baseline gets past it."""
+    while lineage is not None and fields["revision"] < FOREVER and lineage.peek(fields["revision"]).invalid:
+        fields["revision"] += 1
+        fields["baseline"] = True
+
+
+def _sources(ledger: Ledger, intent: Intent, inherited: list[Node], corrected: set[Node]) -> list[object]:
+    if any(source.tenant_id != intent.names[0] for source in intent.sources):
+        raise WriteRefused("a source belongs to another tenant")
+    given = {node_of(source): (source.workflow_id, source.memory_key) for source in intent.sources}
+    nodes, found = sorted({*given, *inherited}), list[object]()
+    provenance.prefetch(ledger, nodes)
+    for node in nodes:
+        name = given.get(node) or ledger.memory(node[:MEMORY_BYTES]).names[1:]
+        is_dead = node in corrected or reads.is_dead(ledger, node)
+        if is_dead and node in given:
+            raise WithheldSource(
+                "a source is forgotten, invalid or tainted; write it again without that source"
+            )
+        if is_dead or not name:
+            why = "is forgotten, invalid or tainted" if is_dead else "has not arrived"
+            raise WithheldSource(f"an inherited source {why}; rebuild the memory from sources that are good")
+        _, generation, revision = names.split_node(node)
+        found.append(
+            {"workflow_id": name[0], "memory_key": name[1], "generation": generation, "revision": revision}
+        )
+    return found
+
+
+def settlement(ledger: Ledger, id_: Id) -> MemoryEvent | None:
+    """The write that settles a conflict by newest epoch. Replicas that see the same heads draft the same."""
+    lineage = reads.live_lineage(ledger, id_)
+    if lineage is None or lineage.state.winner or len(heads := lineage.state.heads) < 2:
+        return None
+    pick = max(heads, key=lambda ref: (heads[ref].writer_epoch, ref))
+    missed = set[int]().union(*[head.corrections for head in heads.values()]) - heads[pick].corrections
+    if any(revision <= pick[0] for revision in missed) or not lineage.memory.names:
+        return None  # It is built on something that another head corrected.
+    tenant, workflow, key = lineage.memory.names
+    operation_id = "settle:" + _digest(pack((sorted(heads), pick))).hex()
+    try:
+        return draft(
+            ledger, id_, Intent((tenant, workflow, key), operation_id, None, resolves=True, pick=pick)
+        )
+    except (WriteRefused, BadRecord):
+        return None

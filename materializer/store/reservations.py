@@ -1,0 +1,33 @@
+"""Lets one writer of a region at a time send a memory's next revision, so that racing writers make no fork.
+
+A reservation holds only digests. Nothing but the absence of forks depends on it.
+"""
+
+from typing import Final, Literal, cast
+
+from materializer.core import names
+from materializer.core.events import MemoryEvent
+from materializer.core.names import Id
+from materializer.store import keys
+from materializer.store.connection import Connection, Script
+from materializer.store.view import ABSENT
+
+SEND_MS: Final = 5000  # How long the holder may try to send.
+_HOLD_MS: Final = SEND_MS + 3000
+_KEEP_MS: Final = 600_000
+_RESERVE: Final = Script("reserve")
+_holder_digest: Final = names.hasher(12)
+
+
+def reserve(
+    connection: Connection, id_: Id, stamp: bytes, event: MemoryEvent, fresh_ms: int
+) -> Literal["reserved", "stale", "taken"]:
+    """`stamp` is that of the root that the event was drafted on. The same draft can reserve again."""
+    holder = _holder_digest(f"{event.content_hash}{event.operation_id}".encode())
+    place = f"{event.generation}:{event.revision}"
+    reply = connection.run(
+        _RESERVE,
+        [keys.ROOT + id_, keys.RESERVATION + id_],
+        [b"" if stamp == ABSENT else stamp, place, holder, fresh_ms, _HOLD_MS, _KEEP_MS],
+    )
+    return cast(Literal["reserved", "stale", "taken"], reply.decode())

@@ -1,0 +1,67 @@
+"""The search index: a Redis vector set for each tenant and dimension."""
+
+from collections.abc import Sequence
+from typing import Final
+
+from materializer.core import names
+from materializer.core.names import TENANT_BYTES, Id
+from materializer.core.vectors import Entry
+from materializer.store import keys
+from materializer.store.connection import Command, Connection, Script
+from materializer.store.view import ABSENT
+
+_ADD: Final = Script("index")
+_REMOVE: Final = Script("index", "allow-oom")
+
+
+def is_supported(connection: Connection) -> bool:
+    return connection.call("COMMAND", "INFO", "VSIM")[0] is not None
+
+
+def set_name(tenant: Id, dimension: int) -> bytes:
+    return tenant + dimension.to_bytes(4)
+
+
+def dimension_of(name: bytes) -> int:
+    return int.from_bytes(name[TENANT_BYTES:])
+
+
+def set_names(connection: Connection, tenant: Id) -> list[bytes]:
+    """With an empty ID, those of every tenant."""
+    found: list[bytes] = connection.call(
+        "ZRANGEBYLEX", keys.VECTOR_SETS, b"[" + tenant, b"(" + names.past(tenant)
+    )
+    return found
+
+
+def update(connection: Connection, id_: Id, stamp: bytes, entry: Entry | None) -> bool:
+    """Returns False, having changed nothing, if the root no longer has that stamp."""
+    tenant = id_[:TENANT_BYTES]
+    target = set_name(tenant, len(entry.vector) // 4 if entry else 0)
+    others = [name for name in set_names(connection, tenant) if name != target]
+    return bool(
+        connection.run(
+            _ADD if entry else _REMOVE,
+            [keys.ROOT + id_, keys.TO_INDEX, keys.VECTOR_SETS, *map(keys.vectors, (target, *others))],
+            [id_, b"" if stamp == ABSENT else stamp, target, *(entry or (b"", b"")), *others],
+        )
+    )
+
+
+def nearest(
+    connection: Connection, name: bytes, vector: bytes, count: int, expression: str, is_exact: bool
+) -> list[tuple[Id, float, bytes | None]]:
+    """Each with its cosine similarity and attributes, nearest first."""
+    options: Command = [*(["FILTER", expression] if expression else []), *(["TRUTH"] if is_exact else [])]
+    reply = connection.call(
+        "VSIM", keys.vectors(name), "FP32", vector, "WITHSCORES", "WITHATTRIBS", "COUNT", count, *options
+    )
+    return [(reply[at], 2 * float(reply[at + 1]) - 1, reply[at + 2]) for at in range(0, len(reply), 3)]
+
+
+def attributes(connection: Connection, ids: Sequence[Id]) -> list[list[bytes]]:
+    """What each memory has in the index. A sound one has one entry at most."""
+    sets = {tenant: set_names(connection, tenant) for tenant in {id_[:TENANT_BYTES] for id_ in ids}}
+    wanted = [[("VGETATTR", keys.vectors(name), id_) for name in sets[id_[:TENANT_BYTES]]] for id_ in ids]
+    replies = iter(connection.pipeline([command for each in wanted for command in each]))
+    return [[reply for reply in [next(replies) for _ in each] if reply is not None] for each in wanted]
