@@ -28,6 +28,10 @@ class BadRecord(MaterializerError):
         self.may_withhold = True  # Unless enough of it was read to rule out a forget or a correction.
 
 
+class BadArgument(MaterializerError, ValueError):
+    """A caller passed something that could never work."""
+
+
 class WriteRefused(MaterializerError):
     """Nothing was sent. The subclasses say what has to change first."""
 

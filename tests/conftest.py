@@ -1,5 +1,7 @@
 """The real services that tests run against. One that cannot start fails its tests; it never skips them."""
 
+import uuid
+
 import pytest
 import redis
 
@@ -65,3 +67,19 @@ def both(kafka):
         both.start()
         both.share("kept", "secret")
         yield both
+
+
+@pytest.fixture(scope="session")
+def serving(kafka):
+    """A running sole member, shared by all tests. Each keeps to tenants of its own."""
+    topic = kafka.create_topic()
+    with RedisServer() as redis, Replica(f"sole-{topic}", kafka, redis.url, [topic]) as replica:
+        replica.start()
+        replica.await_read("any", "missing")
+        yield replica
+
+
+@pytest.fixture
+def memories(serving):
+    with serving.client(f"tenant-{uuid.uuid4().hex}") as memories:
+        yield memories

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from confluent_kafka import Producer
 
+from materializer import Memories
 from materializer.core.events import parse_event
 from materializer.errors import Unavailable
 from materializer.log import framing
@@ -127,6 +128,9 @@ class Replica:
         wait_for(lambda: self.count() >= count, f"{count} events at {self.name}")
         assert self.count() == count
 
+    def client(self, tenant="t", **options):
+        return Memories(tenant, redis=self.url, kafka=self.kafka.address, **options)
+
     def read(self, key, tenant="t", workflow="w"):
         return reader.read(self.connection, tenant, workflow, key)
 
@@ -140,8 +144,10 @@ class Replica:
         wait_for(lambda: self.state_of(key) == state, f"{key} to be {state} at {self.name}")
         return None if state == "unavailable" else self.read(key)
 
-    def cli(self, *arguments):
-        return cli(*arguments, MATERIALIZER_REDIS=self.url, MATERIALIZER_KAFKA=self.kafka.address)
+    def cli(self, *arguments, stdin=None):
+        return cli(
+            *arguments, stdin=stdin, MATERIALIZER_REDIS=self.url, MATERIALIZER_KAFKA=self.kafka.address
+        )
 
     def cli_json(self, *arguments):
         return cli_json(*arguments, MATERIALIZER_REDIS=self.url, MATERIALIZER_KAFKA=self.kafka.address)

@@ -119,6 +119,7 @@ def all_bytes(url, without=()):
         b"set": ("SMEMBERS",),
         b"zset": ("ZRANGE", 0, -1),
         b"stream": ("XRANGE", "-", "+"),
+        b"vectorset": ("VRANDMEMBER", 100_000),
     }
     with Connection(url) as connection:
         keys = sorted(key for key in connection.call("KEYS", "*") if key not in without)

@@ -85,7 +85,7 @@ def test_after_a_long_absence_it_waits_for_its_peer_or_for_a_waiver(kafka):
         assert "away" in a.start().await_log("catching_up")["detail"]
         await_beats(a, 3)
         assert a.state_of("kept") == "unavailable"
-        assert f"members waive {b.name}" in a.cli("status").stdout
+        wait_for(lambda: f"members waive {b.name}" in a.cli("status").stdout, "status to offer a waiver")
         assert a.cli("members", "waive", "nobody", "--reason", "a slip").returncode == 2
         assert a.cli("members", "waive", b.name, "--reason", "b is down").returncode == 0
         a.await_read("kept")
@@ -284,10 +284,3 @@ def test_a_snapshot_of_a_namesake_in_another_deployment_closes_no_hole(replica, 
         await_beats(staging, 2)
         assert staging.cli("snapshot", "export", tmp_path / "staging").returncode == 0
     assert "covers none" in replica.cli("snapshot", "import", tmp_path / "staging").stderr
-
-
-def test_waiting_for_a_disk_that_redis_does_not_write_to_is_refused(replica):
-    replica.flags = ["--wait-aof"]
-    worker = replica.start()
-    assert "appendonly yes" in worker.await_log("refused")["detail"]
-    assert worker.process.wait(30) == 2

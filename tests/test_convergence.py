@@ -195,6 +195,7 @@ def test_a_watermark_is_published_once_the_writes_are_on_disk(kafka, topic):
         wait_for(lambda: "appendonly" in worker.log(), "a complaint that there is no append-only file")
         assert replica.await_read("secret", "forgotten")
         assert tombstones(replica) == 1
+        assert "durable" in replica.await_status(verdict="warning")["findings"][0]["problem"]
         replica.connection.call("CONFIG", "SET", "appendonly", "yes")
         converge(replica)
 

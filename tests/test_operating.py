@@ -96,7 +96,7 @@ def test_status_shows_every_member_and_watermarks_advance_with_no_traffic(both):
         try:
             first, _, last = [json.loads(watch.stdout.readline()) for _ in range(3)]
         finally:
-            watch.send_signal(signal.SIGINT)
+            watch.send_signal(signal.SIGTERM)
     assert watch.returncode == 0
     assert [each["replica"] for each in last["replicas"]] == [a.name, b.name]
     for before, after in zip(first["replicas"], last["replicas"], strict=True):

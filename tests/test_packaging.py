@@ -9,8 +9,8 @@ import zipfile
 from tests.processes import environment
 from tests.support import ROOT
 
-LAYERS = ["errors", "core", "store", "log", "replica", "ops", "sandbox", "cli"]
-IMPURE = {"asyncio", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
+LAYERS = ["errors", "core", "store", "log", "replica", "ops", "client", "sandbox", "cli"]
+IMPURE = {"asyncio", "datetime", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
 SOLE_IMPORTERS = {"redis": "store", "hiredis": "store", "confluent_kafka": "log", "fastavro": "log"}
 
 
@@ -36,6 +36,8 @@ def imports():
     for path in (ROOT / "materializer").glob("*/*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
+                if ast.unparse(node) == "from datetime import timedelta":  # A length, and no clock.
+                    continue
                 for name in (
                     [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 ):

@@ -8,7 +8,12 @@ import click
 
 from materializer.cli import (
     bootstrap,
+    browsing,
+    epochs,
+    feed,
     files,
+    forgetting,
+    importing,
     logs,
     members,
     output,
@@ -17,10 +22,12 @@ from materializer.cli import (
     regions,
     run,
     sandbox,
+    searching,
     status,
     waiting,
+    writing,
 )
-from materializer.errors import MaterializerError, Refused, Unavailable
+from materializer.errors import BadArgument, MaterializerError, Refused, Unavailable, WriteRefused
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -32,7 +39,9 @@ def materializer() -> None:
     """
 
 
-for module in (bootstrap, files, members, reading, records, regions, run, sandbox, status, waiting):
+_OPERATING = (bootstrap, epochs, files, members, records, regions, run, sandbox, status, waiting)
+_USING = (browsing, feed, forgetting, importing, reading, searching, writing)
+for module in (*_OPERATING, *_USING):
     for command in module.COMMANDS:
         materializer.add_command(command)
 
@@ -46,6 +55,9 @@ def main() -> None:
     except click.ClickException as error:
         error.show()
         kind, detail, code = "usage", error.format_message(), 3
+    except BadArgument as error:
+        kind, detail, code = "usage", str(error), 3
+        output.warn(f"usage: {detail}")
     except click.Abort:
         kind, detail, code = "interrupted", "interrupted", 130
     except (MaterializerError, OSError) as error:
@@ -53,7 +65,7 @@ def main() -> None:
             "unavailable"
             if isinstance(error, Unavailable)
             else "refused"
-            if isinstance(error, Refused)
+            if isinstance(error, Refused | WriteRefused)
             else "failed"
         )
         detail, code = str(error), 3 if kind == "unavailable" else 2

@@ -17,7 +17,7 @@ from materializer.store.connection import Connection
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SETTINGS: Final[set[str]] = set()
-_LISTS: Final = {"topic", "member"}
+_LISTS: Final = {"topic", "member", "scope_lifetime"}
 
 
 class Text(click.ParamType[str]):
@@ -135,6 +135,7 @@ as_json = click.option(
 )
 redis = setting("redis", required=True, metavar="URL", help="The replica's Redis, as redis://HOST:PORT/DB.")
 kafka = setting("kafka", required=True, type=_BROKERS, help="Kafka's bootstrap servers.")
+kafka_unless_dry = setting("kafka", type=_BROKERS, help="Kafka's bootstrap servers. A dry run needs none.")
 topics = setting(
     "topic",
     multiple=True,
@@ -146,6 +147,7 @@ topics = setting(
 _WORDS: Final = Text(
     "text", rf"(?=\s*\S){_ANY_NAME}", f"up to {limits.NAME_CHARACTERS} characters, not blank"
 )
+home_topic = setting("topic", type=HOME_TOPIC, help="Where to write.  [default: the replica's home topic]")
 reason = click.option("--reason", required=True, type=_WORDS, help="Why, for the record.")
 by = click.option("--by", type=_WORDS, default=getpass.getuser, help="Who decided.  [default: your login]")
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
@@ -161,3 +163,19 @@ def open_store(url: str) -> Connection:
 def decision(command: F) -> F:
     """The options of a command that changes a replica on the record."""
     return reason(by(redis(as_json(config(command)))))
+
+
+def memory(command: F) -> F:
+    """The three names of a memory, as arguments."""
+    for name in ("key", "workflow", "tenant"):
+        command = click.argument(name, type=NAME)(command)
+    return command
+
+
+def reading(command: F) -> F:
+    return redis(as_json(config(command)))
+
+
+def paging(command: F) -> F:
+    limit = click.option("--limit", type=click.IntRange(1, limits.PAGE), default=100, show_default=True)
+    return limit(click.option("--cursor", help="Where an earlier page ended.")(command))

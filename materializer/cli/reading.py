@@ -13,7 +13,7 @@ from materializer.store.connection import Connection
 _WHY_WITHHELD = {
     "forgotten": "it, its workflow or its tenant was forgotten",
     "missing": "no write of it has joined",
-    "conflicted": "no head can be trusted over the others; a write that merges them settles it",
+    "conflicted": "no head can be trusted over the others; see `materializer heads` and `resolve`",
     "invalidated": "its latest revision was declared wrong; a new revision replaces it",
     "tainted": "a source was forgotten or declared wrong; rebuild it without that source",
     "unproven": "a source has not arrived, is in doubt or leads back to it, or writes are still joining",
@@ -27,9 +27,7 @@ def read_fields(read: Read) -> dict[str, Any]:
 
 
 @click.command()
-@click.argument("tenant", type=options.NAME)
-@click.argument("workflow", type=options.NAME)
-@click.argument("key", type=options.NAME)
+@options.memory
 @options.redis
 @options.setting(
     "max-peer-lag",

@@ -58,6 +58,25 @@ def earlier_attempt(lineage: Lineage | None, operation_id: str) -> Ref | None:
     return None
 
 
+def is_in_effect(ledger: Ledger, id_: Id, event: MemoryEvent) -> bool:
+    """Whether the event, or something later that leaves it nothing to do, has been applied.
+
+    A write counts as soon as its revision has been reached, so this suits a baseline only.
+    """
+    forgotten_through, generation = ledger.forgotten_through(id_), event.generation or 1
+    if event.kind == "forget":
+        return forgotten_through >= (event.generation if event.generation and event.memory_key else FOREVER)
+    if generation <= forgotten_through or (lineage := ledger.lineage(id_, generation)) is None:
+        return generation <= forgotten_through
+    if event.kind == "invalidate":
+        return all(lineage.revision(revision).invalid for revision in event.invalidates)
+    revision = event.revision or 1
+    if event.kind == "write":
+        return lineage.state.top >= revision
+    held = lineage.revision(revision).bodies.get(bytes.fromhex(event.content_hash or ""), 0)
+    return held != CONTENT or lineage.state.top > revision
+
+
 def draft(ledger: Ledger, id_: Id, intent: Intent) -> MemoryEvent:
     """Raises WriteRefused, or BadRecord if the event would be malformed."""
     lineage = reads.live_lineage(ledger, id_)

@@ -102,7 +102,7 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
 
 def _forget(ledger: Ledger, event: MemoryEvent, id_: Id, forgotten_through: int) -> Verdict:
     through = event.generation if event.generation and event.memory_key is not None else FOREVER
-    if request := receipts.request_in(event, id_, through, through <= forgotten_through):
+    if request := receipts.request_in(event, id_, through, forgotten_through > 0):
         ledger.changes.requests.append(request)
         ledger.changes.held.append(Held(id_, through, receipt=request.receipt_id))
     if through <= forgotten_through:

@@ -40,20 +40,20 @@ _name_digest = hasher(TENANT_BYTES)
 _operation_digest = hasher(OPERATION_BYTES)
 
 
-def _extend(owner: Id, name: str) -> Id:
+def extend(owner: Id, name: str) -> Id:
     return owner + _name_digest(owner + name.encode())
 
 
 @lru_cache(maxsize=16_384)
 def _owner_id(tenant: str, workflow: str | None) -> Id:
-    tenant_id = _extend(b"", tenant)
-    return tenant_id if workflow is None else _extend(tenant_id, workflow)
+    tenant_id = extend(b"", tenant)
+    return tenant_id if workflow is None else extend(tenant_id, workflow)
 
 
 def id_of(tenant: str, workflow: str | None = None, key: str | None = None) -> Id:
     """The ID of a tenant, of one of its workflows, or of a memory."""
     owner = _owner_id(tenant, workflow)
-    return owner if key is None else _extend(owner, key)
+    return owner if key is None else extend(owner, key)
 
 
 def owners_of(id_: Id) -> tuple[Id, Id]:

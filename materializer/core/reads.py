@@ -3,6 +3,7 @@
 from bisect import bisect_right
 from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
+from hashlib import sha256
 from typing import Literal, TypeAlias
 
 from materializer.core import limits, names, provenance
@@ -38,6 +39,11 @@ class Read:
     content: str | None = field(default=None, repr=False)
     scope: str | None = None
     expires_at: int | None = None
+
+    @property
+    def content_hash(self) -> str | None:
+        """Of the content, when there is some."""
+        return None if self.content is None else sha256(self.content.encode()).hexdigest()
 
 
 def read(ledger: Ledger, tenant: str, workflow: str, key: str) -> Read:
@@ -105,6 +111,13 @@ def is_tainted(ledger: Ledger, sources: tuple[Node, ...]) -> bool:
 def is_dead(ledger: Ledger, node: Node) -> bool:
     """Whether a revision is forgotten, invalid or tainted, or an open cascade will find it so."""
     return provenance.standing_of(ledger, node) == TAINTED or is_tainted(ledger, (node,))
+
+
+def standing_as_source(ledger: Ledger, node: Node) -> int:
+    """What citing a revision is worth, even while a cascade is open."""
+    if ledger.stored.has_agenda(node[:TENANT_BYTES]):
+        return _walk(ledger, (node,))
+    return provenance.standing_of(ledger, node)
 
 
 def _standing(ledger: Ledger, lineage: Lineage, version: Version) -> int:

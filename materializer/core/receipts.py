@@ -14,6 +14,7 @@ from typing import Final, Literal, TypeAlias
 
 from msgspec import Struct
 
+from materializer.core import names
 from materializer.core.events import MemoryEvent
 from materializer.core.names import MEMORY_BYTES, TENANT_BYTES, WORKFLOW_BYTES, Id
 
@@ -65,6 +66,15 @@ def request_in(event: MemoryEvent, id_: Id, through: int, is_repeat: bool) -> Re
         root, is_retired, int(count or 1), event.checkpoint_id, event.emitted_at, is_repeat, bool(unseen)
     )
     return Request(receipt_id, id_, through, None if is_part else terms)
+
+
+def sentinel_names(receipt_id: str, owner: tuple[str, ...]) -> tuple[str, ...]:
+    """The unused name that the last forget of an erasure is for."""
+    return (*owner, receipt_id, receipt_id)[:3]
+
+
+def sentinel_id(receipt_id: str, owner: Id) -> Id:
+    return names.extend(names.extend(owner, receipt_id), receipt_id)[:MEMORY_BYTES]
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from materializer.core.names import owners_of, split_node
 from materializer.core.receipts import Receipt
 from materializer.core.records import FOREVER
 from materializer.core.versions import Version, Versioned, node_of
-from materializer.errors import TombstoneExpiryError, TombstoneShadowError
+from materializer.errors import BadArgument, TombstoneExpiryError, TombstoneShadowError
 
 
 @dataclass(frozen=True, init=False)
@@ -63,7 +63,7 @@ def verify_forget(receipt: Receipt, provenance: Iterable[Artifact], propagation_
     expires before the longest-lived one plus the lag. It does not ask whether the receipt is complete.
     """
     if propagation_lag < timedelta(0):
-        raise ValueError("propagation_lag should not be negative")
+        raise BadArgument("propagation_lag should not be negative")
     if receipt.root is None:
         raise TombstoneShadowError("the receipt has no root yet, so it accounts for nothing")
     covers = coverage(receipt)

@@ -6,7 +6,7 @@ from typing import Protocol
 from materializer.core import names
 from materializer.core.events import LONG_MAX
 from materializer.core.names import Node
-from materializer.errors import WithheldSource
+from materializer.errors import BadArgument, WithheldSource
 
 
 class Versioned(Protocol):
@@ -36,7 +36,7 @@ class Version:
 
     def __post_init__(self) -> None:
         if not all(type(each) is int and 1 <= each <= LONG_MAX for each in (self.generation, self.revision)):
-            raise ValueError("generation and revision should be whole numbers from 1 to 2**63 - 1")
+            raise BadArgument("generation and revision should be whole numbers from 1 to 2**63 - 1")
 
     @classmethod
     def of(cls, item: Versioned) -> "Version":

@@ -14,7 +14,7 @@ from materializer.core import limits
 from materializer.core.events import MemoryEvent
 from materializer.errors import BadRecord, MaterializerError
 from materializer.log import compression
-from materializer.log.spelling import event_from
+from materializer.log.spelling import Speller
 from materializer.log.writer_schema import plain_schema
 
 MAGIC = b"Obj\x01"
@@ -28,7 +28,9 @@ _WINDOW_BYTES = 2 * limits.RECORD_BYTES
 _WINDOW_STEP_BYTES = limits.RECORD_BYTES // 2
 
 
-def read_records(stream: "BufferedReader[Any]") -> Iterator[tuple[int, MemoryEvent | BadRecord]]:
+def read_records(
+    stream: "BufferedReader[Any]", spell: Speller
+) -> Iterator[tuple[int, MemoryEvent | BadRecord]]:
     """Each record with its number, from a stream that starts with MAGIC. Holds one block at a time.
 
     Raises MaterializerError where the container is cut, corrupt or refused. A cut exactly between two
@@ -45,7 +47,7 @@ def read_records(stream: "BufferedReader[Any]") -> Iterator[tuple[int, MemoryEve
     try:
         while stream.peek(1):
             count, data = _read_block(stream, sync)
-            for item in _events(compression.expand(codec, data), count, schema):
+            for item in _events(compression.expand(codec, data), count, schema, spell):
                 number += 1
                 yield number, item
     except MaterializerError as error:
@@ -88,7 +90,7 @@ def _read_block(stream: IO[bytes], sync: bytes) -> tuple[int, bytes]:
     return count, data
 
 
-def _events(block: bytes, count: int, schema: Any) -> Iterator[MemoryEvent | BadRecord]:
+def _events(block: bytes, count: int, schema: Any, spell: Speller) -> Iterator[MemoryEvent | BadRecord]:
     if not 0 <= count <= len(block):
         raise MaterializerError("a block is corrupt: it cannot hold the records that it declares")
     start, window = 0, BytesIO(block[:_WINDOW_BYTES])
@@ -106,7 +108,7 @@ def _events(block: bytes, count: int, schema: Any) -> Iterator[MemoryEvent | Bad
             item = BadRecord("oversized", f"the record is over the limit of {limits.RECORD_BYTES} bytes")
         else:
             try:
-                item = event_from(record)
+                item = spell(record)
             except BadRecord as fault:
                 item = fault
         yield item

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from materializer.core.events import MemoryEvent
 from materializer.errors import BadRecord, MaterializerError
 from materializer.log import container, jsonl
+from materializer.log.spelling import Speller, event_from
 
 if TYPE_CHECKING:
     from _typeshed import WriteableBuffer
@@ -20,7 +21,7 @@ class Entry(NamedTuple):
     bytes_read: int  # For a progress bar: it runs ahead by a buffer or a block.
 
 
-def read_events(path: Path) -> Iterator[Entry]:
+def read_events(path: Path, spell: Speller = event_from) -> Iterator[Entry]:
     """Stream a file's events. The first bytes tell the format, and nothing seeks, so a pipe works.
 
     A bad line or record is yielded as a BadRecord, and reading goes on. Where it cannot go on, iterating
@@ -31,9 +32,9 @@ def read_events(path: Path) -> Iterator[Entry]:
             source = _Source(file)
             unit: Literal["line", "record"]
             if source.head == container.MAGIC:
-                unit, items = "record", container.read_records(BufferedReader(source))
+                unit, items = "record", container.read_records(BufferedReader(source), spell)
             else:
-                unit, items = "line", jsonl.read_lines(BufferedReader(source))
+                unit, items = "line", jsonl.read_lines(BufferedReader(source), spell)
             for number, item in items:
                 yield Entry(number, unit, item, source.bytes_read)
     except OSError as error:

@@ -8,7 +8,7 @@ from typing import BinaryIO
 from materializer.core import limits
 from materializer.core.events import MemoryEvent
 from materializer.errors import BadRecord, MaterializerError
-from materializer.log.spelling import event_from
+from materializer.log.spelling import Speller
 
 # Pairs keep a repeated key, which a dict would hide. NaN and Infinity are left to fail as their field.
 _parse_json = JSONDecoder(object_pairs_hook=tuple).decode
@@ -16,7 +16,7 @@ _UTF16_MARKS = ("\udcff\udcfe", "\udcfe\udcff")  # As `surrogateescape` renders 
 _REMEDY = "the file must be UTF-8"
 
 
-def read_lines(stream: BinaryIO) -> Iterator[tuple[int, MemoryEvent | BadRecord]]:
+def read_lines(stream: BinaryIO, spell: Speller) -> Iterator[tuple[int, MemoryEvent | BadRecord]]:
     """Each line that is not blank, with its number. LF, CRLF and CR end a line, and nothing else does.
 
     Raises MaterializerError on a UTF-16 byte order mark, since no line after it could be read.
@@ -34,7 +34,7 @@ def read_lines(stream: BinaryIO) -> Iterator[tuple[int, MemoryEvent | BadRecord]
             elif not line.isspace():
                 item: MemoryEvent | BadRecord
                 try:
-                    item = event_from(_parse_line(line))
+                    item = spell(_parse_line(line))
                 except BadRecord as fault:
                     item = fault.with_traceback(None)  # Its frames would keep the line in memory.
                 yield number, item

@@ -10,26 +10,31 @@ from materializer.log import clients
 _CONNECT_S: Final = 10.0
 
 
-class Sender:
+def event_producer(brokers: str, linger_ms: int, delivery_ms: int) -> Producer:
     """Partitions by key as Java's producer does. Retries neither duplicate nor reorder."""
+    return Producer(
+        clients.settings(
+            brokers,
+            partitioner="murmur2_random",
+            enable_idempotence=True,
+            acks="all",
+            linger_ms=linger_ms,
+            message_max_bytes=1024 * 1024,  # The brokers' default; the library's is lower.
+            delivery_timeout_ms=delivery_ms,
+            queue_buffering_max_kbytes=32 * 1024,
+            topic_metadata_propagation_max_ms=5000,
+        )
+    )
+
+
+class Sender:
+    """Streams records from one thread."""
 
     def __init__(self, brokers: str, topic: str) -> None:
         self.delivered = 0
         self._brokers, self._topic = brokers, topic
         self._failure: str | None = None
-        self._producer = Producer(
-            clients.settings(
-                brokers,
-                partitioner="murmur2_random",
-                enable_idempotence=True,
-                acks="all",
-                linger_ms=10,
-                message_max_bytes=1024 * 1024,  # The brokers' default; the library's is lower.
-                delivery_timeout_ms=30_000,
-                queue_buffering_max_kbytes=32 * 1024,
-                topic_metadata_propagation_max_ms=5000,
-            )
-        )
+        self._producer = event_producer(brokers, linger_ms=10, delivery_ms=30_000)
 
     def connect(self) -> None:
         """Raises Unavailable if no broker answers."""

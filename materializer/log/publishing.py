@@ -1,7 +1,7 @@
 """Sends files of events to Kafka: all of them are checked before the first is sent."""
 
 import tempfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from struct import Struct
 from typing import Final
 
@@ -29,9 +29,16 @@ class Spool:
             self.count += 1
 
     def send(self, sender: Sender, on_progress: Callable[[int], None] = lambda _: None) -> None:
-        self._file.seek(0)
-        for sent in range(self.count):
-            key_bytes, value_bytes = _LENGTHS.unpack(self._file.read(_LENGTHS.size))
-            sender.send(self._file.read(key_bytes), self._file.read(value_bytes))
+        for sent, (key, value) in enumerate(self._records()):
+            sender.send(key, value)
             on_progress(sent)
         sender.flush()
+
+    def events(self) -> Iterator[MemoryEvent]:
+        return (framing.decode(value) for _, value in self._records())
+
+    def _records(self) -> Iterator[tuple[bytes, bytes]]:
+        self._file.seek(0)
+        for _ in range(self.count):
+            key_bytes, value_bytes = _LENGTHS.unpack(self._file.read(_LENGTHS.size))
+            yield self._file.read(key_bytes), self._file.read(value_bytes)

@@ -1,6 +1,7 @@
 """What files may spell loosely: the letter case of field names and of `kind`, and null for absent."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
 from materializer.core.events import MemoryEvent, field_label, parse_event
 from materializer.errors import BadRecord
@@ -9,9 +10,14 @@ from materializer.log.framing import check_size
 # An object is a dict or, where a key might repeat, a tuple of (key, value) pairs.
 _OBJECT = (dict, tuple)
 
+Speller: TypeAlias = Callable[[object], MemoryEvent]
 
-def event_from(record: object) -> MemoryEvent:
-    """The event that a file's record spells. Raises BadRecord unless it could also be published."""
+
+def event_from(record: object, complete: Callable[[dict[str, Any]], None] | None = None) -> MemoryEvent:
+    """The event that a file's record spells. Raises BadRecord unless it could also be published.
+
+    `complete` can fill in fields before they are checked.
+    """
     if not isinstance(record, _OBJECT):
         raise BadRecord("malformed", "an event should be an object")
     fields = _fields(record, "")
@@ -24,6 +30,8 @@ def event_from(record: object) -> MemoryEvent:
                 _fields(item, f"{name}.{index}.") if isinstance(item, _OBJECT) else item
                 for index, item in enumerate(items)
             ]
+    if complete is not None:
+        complete(fields)
     event = parse_event(fields)
     check_size(event)
     return event

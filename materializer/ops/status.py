@@ -161,6 +161,10 @@ def _of_serving(
 
 def _of_members(totals: Totals, known: dict[str, Peer], held: Collection) -> Iterator[Finding]:
     blockers = [each for each in held.blockers if each.is_stuck]
+    own = totals.senders.get(totals.replica)
+    if own and not own.latest.summary.is_durable and not blockers:
+        problem = "Redis does not confirm that writes are durable, so no watermark is published"
+        yield Finding("warning", problem, "check its replicas, and for --wait-aof its appendonly setting")
     for blocker in blockers:
         amount = f"{held.tombstones:,} tombstones and {held.invalidations:,} invalidations held"
         yield Finding(

@@ -188,7 +188,8 @@ class Heartbeat:
             while not answer.done():
                 yield True
             if not answer.result():
-                log.warning("not_durable", detail="Redis did not confirm its writes, so no watermark is sent")
+                detail = "no watermark is sent until Redis confirms writes; check its replicas and appendonly"
+                log.warning("not_durable", detail=detail)
                 beacons = [beaconing.without_watermark(beacon) for beacon in beacons]
         self._outbox.settle()
         for beacon in beacons:

@@ -90,8 +90,8 @@ def check_reach(seen: Totals, header: Header) -> None:
         )
         raise Refused(
             f"the log no longer reaches this snapshot: it covers none of the holes. {why}. "
-            "--merge-only takes its facts and leaves the holes open. Where no snapshot can cover a hole, as on a "
-            "topic without beacons, follow it with `materializer holes accept`"
+            "--merge-only takes its facts and leaves the holes open. "
+            "On a topic without beacons, follow that with `materializer holes accept`"
         )
 
 

@@ -24,7 +24,7 @@ from materializer.replica.heartbeat import Heartbeat
 from materializer.replica.settings import WorkerSettings
 from materializer.replica.tenure import Tenure
 from materializer.replica.verifier import Verifier
-from materializer.store import durability, positions
+from materializer.store import positions
 from materializer.store.commit import Fenced
 from materializer.store.connection import Connection
 from materializer.store.quarantine import Quarantined
@@ -106,7 +106,6 @@ class Worker:
         applier = Applier(
             connection, settings.replica, settings.audit, home=home, on_quarantine=_log_quarantine
         )
-        durability.check(connection, settings.durability)
         if self._backoff_s > _BACKOFF_MIN_S:
             _do_chores(applier)  # Erasure needs no Kafka, and frees room in a Redis too full to claim in.
         tenure = Tenure(applier, positions.claim(connection, self._consumer.assigned), home)

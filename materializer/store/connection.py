@@ -60,6 +60,9 @@ class Connection:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._redis.close()
 
     def info(self, *sections: str) -> dict[str, Any]:

@@ -3,7 +3,6 @@
 from typing import Final, NamedTuple
 
 from materializer.core.places import Partition
-from materializer.errors import Refused
 from materializer.store import keys
 from materializer.store.commit import Fenced
 from materializer.store.connection import Command, Connection
@@ -17,16 +16,10 @@ class Durability(NamedTuple):
     aof: bool = False  # They must be on disk, here and on those replicas.
 
 
-def check(connection: Connection, wanted: Durability) -> None:
-    """Raises Refused if this Redis could never confirm."""
-    if wanted.aof and not connection.info("persistence").get("aof_enabled"):
-        raise Refused(f"--wait-aof needs `appendonly yes` on Redis at {connection.address}")
-    if wanted.aof and connection.call("COMMAND", "INFO", "WAITAOF")[0] is None:
-        raise Refused(f"--wait-aof needs version 7.2 or later of Redis at {connection.address}")
-
-
 def confirm(connection: Connection, wanted: Durability, partition: Partition, tick: int) -> bool:
     """Whether all up to the commit that noted `tick` as sent is as durable as wanted. Raises Fenced."""
+    if wanted.aof and not connection.info("persistence").get("aof_enabled"):
+        return False
     wait: Command = (
         ("WAITAOF", 1, wanted.replicas, _TIMEOUT_MS) if wanted.aof else ("WAIT", wanted.replicas, _TIMEOUT_MS)
     )

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from materializer.core.names import MEMORY_BYTES, Id
 from materializer.errors import FeedExpired
-from materializer.store import keys
+from materializer.store import actions, keys
 from materializer.store.connection import Connection, fields
 
 
@@ -62,6 +62,24 @@ def consumers(connection: Connection) -> dict[str, int]:
     """The slowest comes first."""
     reply = connection.call("ZRANGE", keys.CONSUMERS, 0, -1, "WITHSCORES")
     return {name.decode(): int(count) for name, count in fields(reply).items()}
+
+
+def register(connection: Connection, name: str, who: str, why: str) -> bool:
+    """It starts at the head. Returns whether it is new."""
+    if name in consumers(connection):
+        return False
+    action = actions.Action(f"registered feed consumer {name}", who, why)
+    add = ("ZADD", keys.CONSUMERS, "NX", head(connection).changes, name)
+    connection.pipeline([add, actions.record(action)], atomic=True)
+    return True
+
+
+def unregister(connection: Connection, name: str, who: str, why: str) -> bool:
+    if name not in consumers(connection):
+        return False
+    action = actions.Action(f"unregistered feed consumer {name}", who, why)
+    connection.pipeline([("ZREM", keys.CONSUMERS, name), actions.record(action)], atomic=True)
+    return True
 
 
 def acknowledge(connection: Connection, name: str, place: Place) -> bool:

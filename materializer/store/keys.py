@@ -49,6 +49,7 @@ ALARMS: Final = _SHARD + b"alarms"  # Hash by ID: what the verifier found.
 VERIFIED: Final = _SHARD + b"verified"  # String: the ID that the background verifier has reached.
 
 RESERVATION: Final = _SHARD + b"w:"  # Followed by an ID. Hash that expires: a write that is on its way.
+ATTEMPT: Final = _SHARD + b"a:"  # Followed by an ID and an operation. String that expires: a generation.
 ROOT: Final = _SHARD + b"m:"  # Followed by an ID. String: a commit's stamp, then the packed `Memory`.
 ROWS: Final = _SHARD + b"r:"
 

@@ -62,9 +62,14 @@ def checked(
         view.preload(dict(zip(wanted, values, strict=True)))
         ledger = Ledger(view, now_ms())
         try:
-            ledger.prefetch(ids)
+            # Looking for the fence of a memory that has no root takes a round trip, and may not be needed.
+            ledger.prefetch(filter(view.has_root, ids))
             for (line, fields), packed in zip(rows, found, strict=True):
-                if (lineage := ledger.lineage(*line)) and lineage.state.rows is None:
+                if (
+                    view.has_root(line[0])
+                    and (lineage := ledger.lineage(*line))
+                    and lineage.state.rows is None
+                ):
                     lineage.take(fields, packed)
             return visit(ledger, view)
         except Stale:

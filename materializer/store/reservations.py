@@ -9,12 +9,13 @@ from materializer.core import names
 from materializer.core.events import MemoryEvent
 from materializer.core.names import Id
 from materializer.store import keys
-from materializer.store.connection import Connection, Script
+from materializer.store.connection import Command, Connection, Script
 from materializer.store.view import ABSENT
 
 SEND_MS: Final = 5000  # How long the holder may try to send.
 _HOLD_MS: Final = SEND_MS + 3000
 _KEEP_MS: Final = 600_000
+_ATTEMPT_MS: Final = 24 * 3600 * 1000
 _RESERVE: Final = Script("reserve")
 _holder_digest: Final = names.hasher(12)
 
@@ -31,3 +32,19 @@ def reserve(
         [b"" if stamp == ABSENT else stamp, place, holder, fresh_ms, _HOLD_MS, _KEEP_MS],
     )
     return cast(Literal["reserved", "stale", "taken"], reply.decode())
+
+
+def note_attempt(connection: Connection, id_: Id, event: MemoryEvent) -> None:
+    """A forget erases a generation's operations. This keeps a late retry out of the next generation."""
+    connection.call(
+        "SET", _attempt_key(id_, event.operation_id), event.generation or 1, "NX", "PX", _ATTEMPT_MS
+    )
+
+
+def load_attempt(id_: Id, operation_id: str) -> Command:
+    """Replies with the generation that the operation was first sent to, if that is still known."""
+    return ("GET", _attempt_key(id_, operation_id))
+
+
+def _attempt_key(id_: Id, operation_id: str) -> bytes:
+    return keys.ATTEMPT + id_ + names.operation_digest("write", operation_id)

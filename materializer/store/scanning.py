@@ -73,8 +73,8 @@ def whole(connection: Connection, ids: Sequence[Id], visit: Callable[[Ledger, Id
     for id_ in ids:
         for attempt in range(_ATTEMPTS):
             try:
-                is_alone = attempt or _spilled(ledger, id_)
-                yield visit(_load_alone(connection, id_) if is_alone else ledger, id_)
+                is_alone = attempt or spilled(ledger, id_)
+                yield visit(alone(connection, id_) if is_alone else ledger, id_)
                 break
             except Stale:
                 continue
@@ -82,20 +82,22 @@ def whole(connection: Connection, ids: Sequence[Id], visit: Callable[[Ledger, Id
             raise Unavailable("a memory changed during every attempt to read it whole; try again")
 
 
-def _spilled(ledger: Ledger, id_: Id) -> list[int]:
+def spilled(ledger: Ledger, id_: Id) -> list[int]:
     return [number for number, state in ledger.memory(id_).generations.items() if state.rows is None]
 
 
-def _load_alone(connection: Connection, id_: Id) -> Ledger:
-    expected = _spilled(roots(connection, [id_]), id_)
-    wanted = [keys.FENCE_STAMP, *[keys.ROOT + each for each in (id_, *owners_of(id_))]]
+def alone(connection: Connection, id_: Id) -> Ledger:
+    """One memory with all its rows. Raises Stale."""
+    expected = spilled(roots(connection, [id_]), id_)
+    wanted = [keys.FENCE_STAMP, keys.agenda_stamp(owners_of(id_)[0])]
+    wanted += [keys.ROOT + each for each in (id_, *owners_of(id_))]
     values, *hashes = connection.pipeline(
         [("MGET", *wanted), *[("HGETALL", keys.rows((id_, number))) for number in expected]], atomic=True
     )
     view = View(connection)
     view.preload(dict(zip(wanted, values, strict=True)))
     ledger = Ledger(view, now_ms())
-    if _spilled(ledger, id_) != expected:
+    if spilled(ledger, id_) != expected:
         raise Stale
     for number, reply in zip(expected, hashes, strict=True):
         ledger.edit_lineage(id_, number).take_all(fields(reply))

@@ -34,6 +34,10 @@ class View:
     def preloaded(self, key: bytes) -> bytes | None:
         return self._ahead[key]
 
+    def has_root(self, id_: Id) -> bool:
+        """The ID must be among those preloaded."""
+        return self._ahead[keys.ROOT + id_] is not None
+
     def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
         # A root can come and turn into a fence, and then only this stamp shows that anything happened.
         before = self.stamps.get(keys.FENCE_STAMP)
@@ -93,3 +97,13 @@ class View:
         stamps = [value[:STAMP_BYTES] if value else ABSENT for value in values]
         self.stamps.update(zip(wanted, stamps, strict=True))
         return [value and value[STAMP_BYTES:] for value in values]
+
+
+class LooseView(View):
+    """For an estimate that takes too long to start again whenever a worker commits."""
+
+    def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
+        return self.stamped([keys.FENCE_STAMP, *[keys.ROOT + id_ for id_ in ids]])[1:]
+
+    def rows(self, wanted: Sequence[tuple[Line, Sequence[bytes]]]) -> list[list[bytes | None]]:
+        return self._connection.pipeline(("HMGET", keys.rows(line), *fields) for line, fields in wanted)

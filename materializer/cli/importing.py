@@ -1,0 +1,66 @@
+"""`import`: existing memories and past erasures."""
+
+from collections import deque
+from collections.abc import Sequence
+from contextlib import closing
+from datetime import timedelta
+from pathlib import Path
+
+import click
+
+from materializer.cli import options, output, values
+from materializer.cli.inputs import Input
+from materializer.client.importing import Import
+from materializer.client.link import Link
+from materializer.client.memories import lifetimes_ms
+from materializer.errors import MaterializerError
+
+
+@click.command("import")
+@options.files
+@click.option("--dry-run", is_flag=True, help="Only say how many would be withheld, and why.")
+@values.scope_lifetimes
+@options.kafka_unless_dry
+@options.home_topic
+@options.reading
+def import_files(
+    files: Sequence[Path],
+    dry_run: bool,
+    scope_lifetime: Sequence[tuple[str, timedelta | None]],
+    kafka: str | None,
+    topic: str | None,
+    redis: str,
+    as_json: bool,
+) -> None:
+    """Bring in existing memories as baselines, and past erasures. Run it again to resume.
+
+    A record has an event's fields, and needs only tenant_id, workflow_id, memory_key and content.
+    """
+    if kafka is None and not dry_run:
+        raise click.UsageError("Missing option '--kafka'.")
+    with (
+        closing(Link(redis, kafka, topic)) as link,
+        closing(Import(lifetimes_ms(dict(scope_lifetime)))) as job,
+    ):
+        deque(source := Input(files, "checking", job.check), maxlen=0)
+        if source.faults:
+            raise MaterializerError(
+                f"{source.faults:,} of {source.count:,} records are bad, so none was sent"
+            )
+        progress = output.Progress("trying" if dry_run else "importing", "records")
+        report = job.run(link, dry_run, progress.show)
+        progress.clear()
+    if as_json:
+        return output.print_json(report)
+    output.print_fields(
+        [
+            ("records", f"{report.records:,}, of which {report.erasures:,} erasures"),
+            ("would send" if dry_run else "sent", report.sent),
+            ("skipped", f"{report.skipped:,} already there, superseded or forgotten"),
+            ("would serve" if dry_run else "served", report.served),
+            ("withheld", output.counts(report.withheld)),
+        ]
+    )
+
+
+COMMANDS = [import_files]

@@ -1,0 +1,114 @@
+"""The change feed, for an index or a cache that has to purge itself."""
+
+import re
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
+
+from materializer.client.browsing import check_limit
+from materializer.core import limits, names, reads
+from materializer.core.ledger import Ledger
+from materializer.core.names import Id
+from materializer.core.reads import State
+from materializer.errors import BadArgument, Refused
+from materializer.store import feed, meta, reader
+from materializer.store.connection import Connection
+from materializer.store.feed import Place
+from materializer.store.view import View
+
+
+@dataclass(frozen=True)
+class Change:
+    """A memory as it is now. Drop whatever you hold under `memory_id`, unless it is of this revision."""
+
+    memory_id: str
+    names: tuple[str, ...]  # Tenant, workflow and key. Empty once a forget has removed them.
+    state: State
+    generation: int | None
+    revision: int | None  # None unless the state is `current`, like the hash.
+    content_hash: str | None
+
+
+@dataclass(frozen=True)
+class Changes:
+    items: tuple[Change, ...]
+    cursor: str  # Unchanged when there is nothing new.
+
+
+class Feed:
+    """Changes of one replica, in every tenant or in one. A cursor is good at that replica only."""
+
+    def __init__(self, redis: str, *, tenant: str | None = None) -> None:
+        self._connection = Connection(redis)
+        self._tenant = b"" if tenant is None else names.id_of(tenant)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def head(self) -> str:
+        """The cursor after the newest change."""
+        meta.load(self._connection)
+        return _pack(feed.head(self._connection))
+
+    def read(self, cursor: str, *, limit: int = limits.PAGE) -> Changes:
+        """What changed after a cursor. A page ends with a commit, so it can run over the limit.
+
+        Raises FeedExpired if the feed no longer reaches the cursor.
+        """
+        check_limit("limit", limit)
+        ids, place = feed.read(self._connection, _unpack(cursor), limit)
+        ids = [id_ for id_ in dict.fromkeys(ids) if id_.startswith(self._tenant)]
+        return Changes(reader.checked(self._connection, ids, partial(_describe, ids)), _pack(place))
+
+    def register(self, consumer: str, *, reason: str = "it registered itself", by: str | None = None) -> str:
+        """Make receipts and collection wait for a consumer. Returns the cursor that it should go on from.
+
+        That is the head for a new one, and otherwise the last that it acknowledged.
+        """
+        if not re.fullmatch(r"[\w.:/@-]{1,128}", consumer):
+            raise BadArgument("a consumer's name should be 1 to 128 letters, digits or any of . : / @ _ -")
+        meta.load(self._connection)
+        feed.register(self._connection, consumer, by or consumer, reason)
+        return self.consumers()[consumer]
+
+    def unregister(self, consumer: str, *, reason: str, by: str | None = None) -> bool:
+        """Stop waiting for it, on the record. Returns whether it was registered."""
+        return feed.unregister(self._connection, consumer, by or consumer, reason)
+
+    def acknowledge(self, consumer: str, cursor: str) -> None:
+        """Say that every change up to the cursor has been dealt with, durably."""
+        if not feed.acknowledge(self._connection, consumer, _unpack(cursor)):
+            raise Refused(f"no consumer {consumer!r} is registered, so nothing has been waiting for it")
+
+    def consumers(self) -> dict[str, str]:
+        """Each registered consumer with its cursor, the slowest first."""
+        held = feed.consumers(self._connection)
+        return {name: _pack(feed.place_at(self._connection, count)) for name, count in held.items()}
+
+
+def _describe(ids: list[Id], ledger: Ledger, _: View) -> tuple[Change, ...]:
+    ledger.prefetch(ids)
+    changes = []
+    for id_ in ids:
+        read = reads.read_id(ledger, id_)
+        known = ledger.memory(id_).names
+        changes.append(
+            Change(id_.hex(), known, read.state, read.generation, read.revision, read.content_hash)
+        )
+    return tuple(changes)
+
+
+def _pack(place: Place) -> str:
+    return f"{place.changes}-{place.stamp.hex()}"
+
+
+def _unpack(cursor: str) -> Place:
+    if not (found := re.fullmatch("([0-9]{1,15})-([0-9a-f]{16})?", cursor)):
+        raise BadArgument("cursor should be one that the feed gave")
+    return Place(int(found[1]), bytes.fromhex(found[2] or ""))

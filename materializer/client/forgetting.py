@@ -1,0 +1,121 @@
+"""Sends the forgets that ask for a receipt. `core.receipts` has the form of their operation IDs."""
+
+import secrets
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Final
+
+from materializer.client import receipting
+from materializer.client.link import Link, polls
+from materializer.client.writing import name_fields
+from materializer.core import limits, names, reads
+from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.ledger import Ledger
+from materializer.core.names import MEMORY_BYTES, Id
+from materializer.core.receipts import KINDS, Closure, Receipt, Root, sentinel_names
+from materializer.core.records import FOREVER
+from materializer.errors import BadArgument, Unavailable
+from materializer.store import clock, closure, keys, lease, listing, reader, receipts, scanning
+from materializer.store.connection import Connection
+
+_PEERS_S: Final = 10.0  # How long an erasure waits for what other regions have just written.
+_receipt_digest: Final = names.hasher(16)
+
+
+def forget(
+    link: Link, of: tuple[str, ...], retire: bool, ticket: str | None, operation_id: str | None
+) -> Receipt:
+    """`of` is a tenant, with or without a workflow and a key."""
+    connection, id_ = link.connection, _id_of(of, operation_id, ticket)
+    receipt_id = _receipt_digest(id_ + operation_id.encode()).hex() if operation_id else secrets.token_hex(16)
+    if receipts.load(connection, receipt_id).terms is None:
+        evidence = {"checkpoint_id": ticket, "emitted_at": reader.now_ms()}
+        if retire:
+            event = _event(of, f"receipt:{receipt_id}", None, **evidence)
+        elif len(id_) == MEMORY_BYTES:
+            through = reader.checked(connection, [id_], lambda ledger, _: _last_generation(ledger, id_))
+            event = _event(of, f"receipt:{receipt_id}", through, **evidence)
+        else:
+            event = _event(sentinel_names(receipt_id, of), _erase(link, of, receipt_id), 1, **evidence)
+        link.send([event])
+    with suppress(Unavailable):  # It is in Kafka, so the caller must get its ID whatever Redis does.
+        for _ in polls(link.timeout_s):
+            if (
+                stored := receipts.load(connection, receipt_id)
+            ).terms and stored.forgets >= stored.terms.forgets:
+                break
+        if receipt := receipting.assemble(connection, receipt_id):
+            return receipt
+    outstanding = ("the forget is in Kafka, and this replica has not applied it",)
+    return Receipt(receipt_id, "partial", None, outstanding=outstanding, ticket=ticket)
+
+
+def _id_of(of: tuple[str, ...], operation_id: str | None = None, ticket: str | None = None) -> Id:
+    if None in of:  # It would widen the forget to a whole workflow or tenant.
+        raise BadArgument("a name should not be None")
+    _event(of, "check" if operation_id is None else operation_id, None, checkpoint_id=ticket)
+    return names.id_of(*of)
+
+
+def _event(of: tuple[str, ...], operation_id: str, generation: int | None, **evidence: object) -> MemoryEvent:
+    return parse_event(
+        {
+            "kind": "forget",
+            **name_fields(of),
+            "operation_id": operation_id,
+            "generation": generation,
+            **evidence,
+        }
+    )
+
+
+def _last_generation(ledger: Ledger, id_: Id) -> int:
+    """The live one even if it is empty, since another region may be writing it."""
+    return min(FOREVER, max([ledger.forgotten_through(id_) + 1, *ledger.memory(id_).generations]))
+
+
+def _erase(link: Link, of: tuple[str, ...], receipt_id: str) -> str:
+    """Forget each memory that exists. Returns the operation ID that closes the receipt."""
+    connection, began_ms = link.connection, clock.now(link.connection)
+    reader.checked(connection, [], lambda *_: None)
+    sent = set(receipts.roots(connection, receipt_id))  # By an earlier try.
+
+    def sweep() -> None:
+        for page in _existing(connection, of):
+            new = [each for each in page if each not in sent]
+            link.send([_event(page[each], f"receipt:{receipt_id}:part", each[1]) for each in new])
+            sent.update(new)
+
+    sweep()
+    has_seen_all = any(_peers_fresh_ms(connection) >= began_ms for _ in polls(_PEERS_S))
+    sweep()
+    closing = f"receipt:{receipt_id}:{len(sent) + 1}:{KINDS[len(names.id_of(*of))]}"
+    return closing if has_seen_all else f"{closing}:unseen"
+
+
+def _peers_fresh_ms(connection: Connection) -> int:
+    packed = connection.call("GET", keys.LEASE)
+    return lease.parse(packed).peers_fresh_ms if packed else 0
+
+
+def _existing(connection: Connection, of: tuple[str, ...]) -> Iterator[dict[tuple[Id, int], tuple[str, ...]]]:
+    """The names of an owner's memories, by ID and last generation."""
+    prefix = names.listing_of(of[1], "") if len(of) > 1 else b""
+    for page in listing.pages(connection, of[0], prefix, limits.PAGE):
+        ledger = scanning.roots(connection, list(page))
+        yield {
+            (id_, max(ledger.memory(id_).generations)): (of[0], *each)
+            for id_, each in page.items()
+            if ledger.memory(id_).generations and not ledger.is_retired_by_owner(id_)
+        }
+
+
+def preview(connection: Connection, of: tuple[str, ...]) -> Closure:
+    id_ = _id_of(of)
+    read = reader.checked(connection, [id_], lambda ledger, _: reads.read_id(ledger, id_))
+    memories = int(bool(read.heads)) if len(of) == 3 else sum(map(len, _existing(connection, of)))
+    found = {
+        node: scope for page in closure.walk(connection, [(id_, FOREVER)]) for node, scope in page.items()
+    }
+    derived = receipting.describe_derived(connection, found, with_names=True)
+    return Closure(Root(id_.hex(), KINDS[len(id_)], of), memories, len(derived), derived)

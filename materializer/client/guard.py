@@ -1,0 +1,246 @@
+"""Keeps an agent's own caches and scratchpads from serving what derives from a forgotten memory."""
+
+import time
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+from functools import partial
+from threading import Event, RLock, Thread
+from typing import Self
+
+import structlog
+
+from materializer.client.memories import Memories, link_of
+from materializer.client.writing import name_fields
+from materializer.core import limits, provenance, reads, shadows
+from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.ledger import Ledger
+from materializer.core.names import MEMORY_BYTES
+from materializer.core.receipts import Receipt
+from materializer.core.records import PROVEN, TAINTED, UNPROVEN
+from materializer.core.shadows import Artifact
+from materializer.core.versions import Version, Versioned, node_of
+from materializer.errors import BadArgument, Unavailable
+from materializer.store import reader
+from materializer.store.view import View
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Recheck:
+    """What one recheck did. The first three have been purged, and are no longer tracked."""
+
+    released: tuple[Artifact, ...] = ()  # Their receipt is complete.
+    hard_purged: tuple[Artifact, ...] = ()  # Their tombstone would have expired unverified.
+    dead: tuple[Artifact, ...] = ()  # A source was forgotten or corrected, with no receipt in the guard.
+    reported: tuple[Artifact, ...] = ()  # The receipt missed them, so every replica has been told.
+
+
+@dataclass
+class _Shadow:
+    receipt: Receipt
+    refresh: Callable[[str], Receipt]
+    covers: Callable[[Version], bool]
+
+
+class Guard:
+    """Track each local artifact, and ask `allows` before every use of one.
+
+    As a context manager it also rechecks in a thread, so that an idle agent purges on time. `purge` is then
+    called from that thread.
+    """
+
+    def __init__(
+        self,
+        memories: Memories,
+        purge: Callable[[Artifact], object],
+        *,
+        recheck_every: timedelta = timedelta(seconds=5),
+        propagation_lag: timedelta = timedelta(minutes=1),
+    ) -> None:
+        if recheck_every <= timedelta(0) or propagation_lag < timedelta(0):
+            raise BadArgument("recheck_every should be positive, and propagation_lag not negative")
+        self._memories, self._link, self._purge = memories, link_of(memories), purge
+        self._period_s = recheck_every.total_seconds()
+        self._margin_ms = (propagation_lag + recheck_every) // timedelta(milliseconds=1)
+        self._artifacts: dict[Version, Artifact] = {}
+        self._allowed: set[Version] = set()
+        self._reported: set[Version] = set()
+        self._shadows: dict[str, _Shadow] = {}
+        self._due_at = time.monotonic() + self._period_s
+        self._lock, self._stopping = RLock(), Event()
+        self._thread: Thread | None = None
+
+    def __enter__(self) -> Self:
+        self._stopping.clear()
+        self._thread = Thread(target=self._keep_checking, name="materializer-guard", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stopping.set()
+        if self._thread is not None:
+            self._thread.join()
+
+    def track(self, artifact: Artifact) -> bool:
+        """Returns whether it may be used. Track its local sources first."""
+        versions = artifact.version, *artifact.sources
+        if any(each.tenant_id != self._memories.tenant for each in versions):
+            raise BadArgument("the artifact or one of its sources belongs to another tenant")
+        with self._lock:
+            if known := self._artifacts.get(artifact.version):  # Provenance only ever grows.
+                artifact = Artifact(
+                    artifact.version, dict.fromkeys((*known.sources, *artifact.sources)), artifact.expires_at
+                )
+                if set(artifact.sources) != set(known.sources):
+                    self._due_at = 0  # What derives from it has to be judged again.
+            self._artifacts[artifact.version] = artifact
+            self._allowed.discard(artifact.version)
+            with suppress(Unavailable):
+                standings = self._standings([artifact])
+                is_shadowed = any(
+                    shadow.covers(each) for shadow in self._shadows.values() for each in versions
+                )
+                are_sound = all(
+                    each in self._allowed if each in self._artifacts else standings[each] == PROVEN
+                    for each in artifact.sources
+                )
+                if are_sound and not is_shadowed and TAINTED not in standings.values():
+                    self._allowed.add(artifact.version)
+            return artifact.version in self._allowed
+
+    def untrack(self, version: Versioned) -> None:
+        """For an artifact that you have dropped yourself. What derives from it is withheld from then on."""
+        with self._lock:
+            self._drop(Version.of(version))
+
+    def allows(self, version: Versioned) -> bool:
+        """False for one that is not tracked, has expired, is shadowed or could not be checked in time."""
+        wanted = Version.of(version)
+        with self._lock:
+            if time.monotonic() >= self._due_at:
+                with suppress(Unavailable):
+                    self.recheck()
+            expires_at = self._artifacts[wanted].expires_at if wanted in self._allowed else 0
+            return expires_at is None or expires_at > reader.now_ms()
+
+    @property
+    def shadow_set(self) -> frozenset[Version]:
+        """What is tracked and withheld."""
+        with self._lock:
+            return frozenset(self._artifacts.keys() - self._allowed)
+
+    def shadow(self, receipt: Receipt, refresh: Callable[[str], Receipt] | None = None) -> Recheck:
+        """Withhold all that derives from a receipt's roots. `refresh` fetches another store's by ID."""
+        with self._lock:
+            held = _Shadow(receipt, refresh or self._memories.receipt, shadows.coverage(receipt))
+            self._shadows[receipt.receipt_id] = held
+            return self.recheck()
+
+    def recheck(self) -> Recheck:
+        """Raises Unavailable if the replica cannot answer. Nothing is allowed then, until it can."""
+        with self._lock:
+            self._allowed.clear()
+            self._due_at = time.monotonic() + self._period_s
+            done = [self._follow(shadow) for shadow in list(self._shadows.values())]
+            artifacts = list(self._artifacts.values())
+            standings = self._standings(artifacts)
+            shadowed = {
+                each.version for s in self._shadows.values() for each in shadows.closure(artifacts, s.covers)
+            }
+            dead = shadows.closure(artifacts, lambda each: standings[each] == TAINTED)
+            doubted = shadows.closure(
+                artifacts, lambda each: standings[each] == UNPROVEN and each not in self._artifacts
+            )
+            purged = self._purge_all([each for each in dead if each.version not in shadowed])
+            self._allowed = self._artifacts.keys() - shadowed - {each.version for each in doubted}
+            return Recheck(
+                tuple(artifact for each in done for artifact in each.released),
+                tuple(artifact for each in done for artifact in each.hard_purged),
+                purged,
+                tuple(artifact for each in done for artifact in each.reported),
+            )
+
+    def _follow(self, shadow: _Shadow) -> Recheck:
+        reported: tuple[Artifact, ...] = ()
+        is_verified = False
+        with suppress(Unavailable):  # An outage must not keep a hard purge from happening.
+            if shadow.receipt.status != "complete":
+                shadow.receipt = shadow.refresh(shadow.receipt.receipt_id)
+                shadow.covers = shadows.coverage(shadow.receipt)
+        reached = shadows.closure(list(self._artifacts.values()), shadow.covers)
+        with suppress(Unavailable):
+            reported = self._report(reached, shadow.covers)
+            is_verified = shadow.receipt.status == "complete"
+        if is_verified:
+            released = self._purge_all(reached)
+            del self._shadows[shadow.receipt.receipt_id]
+            return Recheck(released=released, reported=reported)
+        expires_at = shadow.receipt.tombstone_expires_at
+        if expires_at is not None and expires_at <= reader.now_ms() + self._margin_ms:
+            return Recheck(hard_purged=self._purge_all(reached), reported=reported)
+        return Recheck(reported=reported)
+
+    def _report(self, reached: list[Artifact], covers: Callable[[Version], bool]) -> tuple[Artifact, ...]:
+        """Invalidate each that the receipt misses. An unknown one also gets lineage, to be listed by."""
+        missed = [each for each in reached if not covers(each.version) and each.version not in self._reported]
+        tainted = {each.version for each in reached}
+        events = []
+        for artifact in missed:
+            version = artifact.version
+            events.append(_event(version, "invalidate", invalidates=[version.revision]))
+            if self._memories.get(version.workflow_id, version.memory_key).state == "missing":
+                sources = [
+                    {name: value for name, value in asdict(each).items() if name != "tenant_id"}
+                    for each in artifact.sources
+                    if each in tainted or covers(each)
+                ]
+                fields = {"revision": version.revision, "sources": sources[: limits.SOURCES]}
+                events.append(_event(version, "write", content="", baseline=True, **fields))
+        if events:
+            self._link.send(events)
+        self._reported.update(each.version for each in missed)
+        return tuple(missed)
+
+    def _standings(self, artifacts: Iterable[Artifact]) -> dict[Version, int]:
+        versions = list({each for artifact in artifacts for each in (artifact.version, *artifact.sources)})
+        found: dict[Version, int] = {}
+        for first in range(0, len(versions), limits.PAGE):
+            page = versions[first : first + limits.PAGE]
+            ids = [node_of(each)[:MEMORY_BYTES] for each in page]
+            found |= reader.checked(self._link.connection, ids, partial(_judge, page))
+        return found
+
+    def _purge_all(self, artifacts: list[Artifact]) -> tuple[Artifact, ...]:
+        for artifact in artifacts:
+            self._purge(artifact)
+        for artifact in artifacts:  # Only now, so that a purge that fails leaves the provenance whole.
+            self._drop(artifact.version)
+        return tuple(artifacts)
+
+    def _drop(self, version: Version) -> None:
+        self._artifacts.pop(version, None)
+        self._allowed.discard(version)
+        self._reported.discard(version)
+
+    def _keep_checking(self) -> None:
+        while not self._stopping.wait(self._period_s):
+            try:
+                self.recheck()
+            except Exception as error:  # Such as one from `purge`, whose message may quote content.
+                log.warning("guard_recheck_failed", error=type(error).__name__)
+
+
+def _judge(versions: list[Version], ledger: Ledger, _: View) -> dict[Version, int]:
+    provenance.prefetch(ledger, nodes := [node_of(each) for each in versions])
+    return {each: reads.standing_as_source(ledger, node) for each, node in zip(versions, nodes, strict=True)}
+
+
+def _event(version: Version, kind: str, **fields: object) -> MemoryEvent:
+    of = name_fields((version.tenant_id, version.workflow_id, version.memory_key))
+    operation_id = f"report:{version.revision}"
+    return parse_event(
+        {"kind": kind, **of, "generation": version.generation, "operation_id": operation_id, **fields}
+    )

@@ -1,0 +1,393 @@
+"""The client. It checks arguments and fills in defaults; the modules beside it do the work."""
+
+import secrets
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from copy import copy
+from datetime import timedelta
+from types import MappingProxyType
+from typing import Any, Final, Self, TypeVar, cast
+
+from materializer.client import browsing, forgetting, receipting, searching, writing
+from materializer.client.browsing import Page
+from materializer.client.importing import Import, ImportReport
+from materializer.client.link import TIMEOUT_S, Link
+from materializer.client.searching import Hit
+from materializer.client.writing import Written
+from materializer.core import history, names
+from materializer.core.authoring import Intent
+from materializer.core.history import HistoryEntry
+from materializer.core.reads import HeadInfo, Read, State
+from materializer.core.receipts import Closure, Receipt
+from materializer.core.versions import Version, Versioned
+from materializer.errors import BadArgument, BadRecord
+from materializer.store import reader
+
+H = TypeVar("H")
+
+LIFETIMES: Final[Mapping[str, timedelta | None]] = MappingProxyType(
+    {"session": timedelta(hours=24), "episodic": timedelta(days=90)}
+)
+
+
+class Memories:
+    """One tenant's memories, at one replica. Threads can share it.
+
+    Without `kafka` it can only read. `topic` defaults to the replica's home topic, and `writer_epoch` to the
+    region's. `lifetimes` changes the default lifetime of scopes, where None is for ever. `embed` makes the
+    vector of each write and of a query in words. With `max_peer_lag`, reads fail unless all that any member
+    had written that long ago is applied here. `timeout` bounds each wait for the replica.
+    """
+
+    def __init__(
+        self,
+        tenant: str,
+        *,
+        redis: str,
+        kafka: str | None = None,
+        topic: str | None = None,
+        writer_epoch: int | None = None,
+        lifetimes: Mapping[str, timedelta | None] = LIFETIMES,
+        embed: Callable[[str], Iterable[float]] | None = None,
+        max_peer_lag: timedelta | None = None,
+        timeout: timedelta = timedelta(seconds=TIMEOUT_S),
+    ) -> None:
+        self._tenant = _tenant(tenant)
+        self._lifetimes_ms = lifetimes_ms(lifetimes)
+        self._writer_epoch, self._embed = writer_epoch, embed
+        self._lag_ms = None if max_peer_lag is None else max_peer_lag // timedelta(milliseconds=1)
+        self._link = Link(redis, kafka, topic, timeout.total_seconds())
+        self._connection = self._link.connection
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connections, which those from `for_tenant` share."""
+        self._link.close()
+
+    @property
+    def tenant(self) -> str:
+        return self._tenant
+
+    def for_tenant(self, tenant: str) -> Self:
+        """A client of another tenant, with the same settings and connections."""
+        other = copy(self)
+        other._tenant = _tenant(tenant)
+        return other
+
+    def get(self, workflow: str, key: str) -> Read:
+        """Only the state `current` has content. Raises Unavailable if the replica may not serve."""
+        return reader.read(self._connection, self._tenant, workflow, key, self._lag_ms)
+
+    def list(
+        self,
+        workflow: str | None = None,
+        *,
+        prefix: str = "",
+        state: State | None = None,
+        limit: int = 100,
+        cursor: str | None = None,
+    ) -> Page[Read]:
+        """In order of name. `prefix` is of the key or, without a workflow, of the workflow."""
+        start = names.listing_of(prefix) if workflow is None else names.listing_of(workflow, prefix)
+        return browsing.list_page(self._connection, self._tenant, start, state, limit, cursor, self._lag_ms)
+
+    def history(
+        self, workflow: str, key: str, *, limit: int = 100, cursor: str | None = None
+    ) -> Page[HistoryEntry]:
+        """The versions of the live generation, newest first."""
+        id_ = names.id_of(self._tenant, workflow, key)
+        return browsing.history_page(self._connection, id_, limit, cursor, self._lag_ms)
+
+    def heads(self, workflow: str, key: str) -> tuple[HistoryEntry, ...]:
+        """What `resolve` chooses among. Each has its content, unless that is withheld for another reason."""
+        id_ = names.id_of(self._tenant, workflow, key)
+        return reader.checked(
+            self._connection, [id_], lambda ledger, _: tuple(history.heads(ledger, id_)), self._lag_ms
+        )
+
+    def write(
+        self,
+        workflow: str,
+        key: str,
+        content: str,
+        *,
+        sources: Iterable[Versioned] = (),
+        rebuild: bool = False,
+        scope: str | None = None,
+        lifetime: timedelta | None = None,
+        embedding: Iterable[float] | None = None,
+        expected_revision: int | None = None,
+        expected_generation: int | None = None,
+        recreate: bool = False,
+        operation_id: str | None = None,
+        wait: bool = True,
+    ) -> Written:
+        """Write the next revision. It inherits its parent's scope and, unless `rebuild`, its sources.
+
+        `expected_revision` is a compare-and-set, where 0 means that the memory must not exist. A retry with
+        the same `operation_id` returns the first attempt. Raises WriteRefused, having sent nothing.
+        """
+        return self._write(
+            workflow,
+            key,
+            _text(content),
+            sources,
+            lifetime,
+            embedding,
+            operation_id,
+            wait,
+            rebuild=rebuild,
+            scope=scope,
+            expected_revision=expected_revision,
+            expected_generation=expected_generation,
+            recreate=recreate,
+        )
+
+    def correct(
+        self,
+        workflow: str,
+        key: str,
+        content: str,
+        *,
+        sources: Iterable[Versioned] = (),
+        rebuild: bool = False,
+        scope: str | None = None,
+        lifetime: timedelta | None = None,
+        embedding: Iterable[float] | None = None,
+        expected_revision: int | None = None,
+        expected_generation: int | None = None,
+        operation_id: str | None = None,
+        wait: bool = True,
+    ) -> Written:
+        """As `write`, and declare the revision that it replaces wrong. What derives from that is withheld."""
+        return self._write(
+            workflow,
+            key,
+            _text(content),
+            sources,
+            lifetime,
+            embedding,
+            operation_id,
+            wait,
+            rebuild=rebuild,
+            scope=scope,
+            expected_revision=expected_revision,
+            expected_generation=expected_generation,
+            corrects=True,
+        )
+
+    def resolve(
+        self,
+        workflow: str,
+        key: str,
+        content: str | None = None,
+        *,
+        pick: HistoryEntry | HeadInfo | None = None,
+        sources: Iterable[Versioned] = (),
+        rebuild: bool = False,
+        embedding: Iterable[float] | None = None,
+        expected_revision: int | None = None,
+        operation_id: str | None = None,
+        wait: bool = True,
+    ) -> Written:
+        """Close a fork, with merged `content` or with the head that you `pick`."""
+        if (content is None) == (pick is None):
+            raise BadArgument("give either content or pick")
+        if pick is not None and (rebuild or embedding is not None):
+            raise BadArgument("a picked head keeps its own sources and embedding")
+        ref = pick and (pick.revision, bytes.fromhex(pick.content_hash))
+        return self._write(
+            workflow,
+            key,
+            content,
+            sources,
+            None,
+            embedding,
+            operation_id,
+            wait,
+            rebuild=rebuild,
+            expected_revision=expected_revision,
+            resolves=True,
+            pick=ref,
+        )
+
+    def _write(
+        self,
+        workflow: str,
+        key: str,
+        content: str | None,
+        sources: Iterable[Versioned],
+        lifetime: timedelta | None,
+        embedding: Iterable[float] | None,
+        operation_id: str | None,
+        wait: bool,
+        **choices: Any,
+    ) -> Written:
+        if embedding is None and content is not None and self._embed is not None:
+            embedding = self._embed(content)
+        intent = Intent(
+            (self._tenant, workflow, key),
+            _operation(operation_id),
+            content,
+            [Version.of(each) for each in sources],
+            lifetime_ms=_lifetime_ms(lifetime),
+            lifetimes_ms=self._lifetimes_ms,
+            embedding=None if embedding is None else [*map(float, embedding)] or None,
+            writer_epoch=self._writer_epoch or 0,
+            is_epoch_fixed=self._writer_epoch is not None,
+            evidence={"emitted_at": reader.now_ms()},
+            **choices,
+        )
+        return writing.write(self._link, intent, operation_id is not None, wait)
+
+    def wait_for(self, written: Written) -> None:
+        """For a write made with `wait=False`: return once this replica's reads and searches reflect it."""
+        writing.wait_for(self._link, written)
+
+    def invalidate(
+        self,
+        workflow: str,
+        key: str,
+        revisions: Iterable[int] | None = None,
+        *,
+        expected_generation: int | None = None,
+        wait: bool = True,
+    ) -> tuple[int, ...]:
+        """Declare revisions wrong for good, by default those of the heads. Returns which."""
+        wrong = None if revisions is None else tuple(revisions)
+        return writing.invalidate(
+            self._link, (self._tenant, workflow, key), wrong, expected_generation, _operation(None), wait
+        )
+
+    def index(self, version: Versioned, embedding: Iterable[float], *, wait: bool = True) -> None:
+        """Give a vector to a revision that was written without one."""
+        if version.tenant_id != self._tenant:
+            raise BadArgument("the version belongs to another tenant")
+        writing.index(self._link, Version.of(version), [*map(float, embedding)], _operation(None), wait)
+
+    def search(
+        self,
+        query: str | Iterable[float],
+        *,
+        k: int = 10,
+        workflow_prefix: str = "",
+        scope: str | None = None,
+        where: Callable[[Hit], bool] | None = None,
+    ) -> Sequence[Hit]:
+        """The k nearest current memories that pass the filters, nearest first."""
+        browsing.check_limit("k", k)
+        if isinstance(query, str):
+            if self._embed is None:
+                raise BadArgument("a query in words needs a client with an embed function; or give a vector")
+            query = self._embed(query)
+        vector = [*map(float, query)]
+        return searching.search(
+            self._connection, self._tenant, vector, k, workflow_prefix, scope, where, self._lag_ms
+        )
+
+    def filter_current(
+        self, hits: Iterable[H], *, key: Callable[[H], Versioned] | None = None
+    ) -> Sequence[H]:
+        """Those hits of your own index whose revision is the one served, in order, in one round trip.
+
+        A hit, or what `key` makes of it, is `Versioned`. If it has a `content_hash`, that must match too.
+        """
+        stamped = [(hit, key(hit) if key else cast(Versioned, hit)) for hit in hits]
+        own = [
+            (hit, each)
+            for hit, each in stamped
+            if each.tenant_id == self._tenant and each.revision is not None
+        ]
+        stamps = [(Version.of(each), getattr(each, "content_hash", None)) for _, each in own]
+        verdicts = searching.are_current(self._connection, stamps, self._lag_ms)
+        return [hit for (hit, _), is_current in zip(own, verdicts, strict=True) if is_current]
+
+    def forget(
+        self,
+        workflow: str,
+        key: str,
+        *,
+        retire: bool = False,
+        ticket: str | None = None,
+        operation_id: str | None = None,
+    ) -> Receipt:
+        """Forget a memory and withhold all that derives from it. `retire` ends its name for good."""
+        return forgetting.forget(self._link, (self._tenant, workflow, key), retire, ticket, operation_id)
+
+    def forget_workflow(
+        self, workflow: str, *, retire: bool, ticket: str | None = None, operation_id: str | None = None
+    ) -> Receipt:
+        """Retire the name for good, or only erase what exists so that it can be used again."""
+        return forgetting.forget(self._link, (self._tenant, workflow), retire, ticket, operation_id)
+
+    def forget_tenant(
+        self, *, retire: bool, ticket: str | None = None, operation_id: str | None = None
+    ) -> Receipt:
+        """As `forget_workflow`, for the whole tenant."""
+        return forgetting.forget(self._link, (self._tenant,), retire, ticket, operation_id)
+
+    def preview_forget(self, workflow: str | None = None, key: str | None = None) -> Closure:
+        """The dry run of forgetting a memory, a workflow or, with no names, the tenant."""
+        if workflow is None and key is not None:
+            raise BadArgument("a key needs its workflow")
+        return forgetting.preview(
+            self._connection, (self._tenant, *[each for each in (workflow, key) if each is not None])
+        )
+
+    def receipt(
+        self, receipt_id: str, *, wait: timedelta = timedelta(0), with_names: bool = False
+    ) -> Receipt:
+        """The receipt as it is now, or once it is complete if that takes less than `wait`.
+
+        A complete one has no names. `with_names` adds those that the replica still has.
+        """
+        return receipting.follow(
+            self._connection, receipt_id, wait.total_seconds(), with_names, names.id_of(self._tenant)
+        )
+
+    def import_records(
+        self, records: Iterable[Mapping[str, object]], *, dry_run: bool = False
+    ) -> ImportReport:
+        """Bring in existing memories and past erasures. All are checked first. Run it again to resume."""
+        with closing(Import(self._lifetimes_ms, self._tenant)) as job:
+            for number, record in enumerate(records, 1):
+                try:
+                    job.check(dict(record))
+                except BadRecord as fault:
+                    raise BadRecord(fault.cause, f"record {number}: {fault}; nothing was sent") from None
+            return job.run(self._link, dry_run)
+
+
+def link_of(memories: Memories) -> Link:
+    return memories._link
+
+
+def lifetimes_ms(changed: Mapping[str, timedelta | None]) -> dict[str, int | None]:
+    return {scope: _lifetime_ms(each) for scope, each in {**LIFETIMES, **changed}.items()}
+
+
+def _tenant(name: str) -> str:
+    if not isinstance(name, str) or not name:
+        raise BadArgument("tenant should be text, and not empty")
+    return name
+
+
+def _text(content: str) -> str:
+    if not isinstance(content, str):
+        raise BadRecord("malformed", "should be text", "content")
+    return content
+
+
+def _operation(operation_id: str | None) -> str:
+    return secrets.token_hex(16) if operation_id is None else operation_id
+
+
+def _lifetime_ms(lifetime: timedelta | None) -> int | None:
+    if lifetime is not None and lifetime < timedelta(milliseconds=1):
+        raise BadArgument("a lifetime should be a millisecond or more")
+    return None if lifetime is None else lifetime // timedelta(milliseconds=1)

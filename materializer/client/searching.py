@@ -1,0 +1,129 @@
+"""Vector search, and the check of hits against the lineage."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from math import isfinite
+from typing import Final
+
+from msgspec import json
+
+from materializer.core import limits, names, reads
+from materializer.core.intake import pack_floats
+from materializer.core.ledger import Ledger
+from materializer.core.lineage import revision_keys
+from materializer.core.names import Id
+from materializer.core.vectors import Stamp, filter_for
+from materializer.core.versions import Version
+from materializer.errors import BadArgument, Refused
+from materializer.store import reader, vectors
+from materializer.store.connection import Connection
+from materializer.store.view import View
+
+_STAMP: Final = json.Decoder(Stamp)
+_FLOAT_MAX: Final = 3.4e38
+
+
+@dataclass(frozen=True)
+class Hit:
+    """A current memory. Pass it as a source of a write."""
+
+    tenant_id: str
+    workflow_id: str
+    memory_key: str
+    generation: int
+    revision: int
+    content_hash: str
+    score: float  # Cosine similarity, from -1 to 1.
+    content: str = field(repr=False)
+    scope: str | None = None
+    expires_at: int | None = None
+
+
+def search(
+    connection: Connection,
+    tenant: str,
+    vector: list[float],
+    k: int,
+    workflow_prefix: str,
+    scope: str | None,
+    where: Callable[[Hit], bool] | None = None,
+    max_peer_lag_ms: int | None = None,
+) -> list[Hit]:
+    """Asks the index for more and more until k pass, or it has no more."""
+    if not any(vector) or not all(isfinite(each) and abs(each) < _FLOAT_MAX for each in vector):
+        raise BadArgument("the query vector should have finite numbers, and not only zeros")
+    name = _choose_set(connection, names.id_of(tenant), len(vector), max_peer_lag_ms)
+    expression, count, is_exact = filter_for(workflow_prefix, scope), 2 * k, False
+    hits: dict[Id, Hit | None] = {}
+    while name is not None:
+        found = vectors.nearest(connection, name, pack_floats(vector), count, expression, is_exact)
+        new = [each for each in found if each[0] not in hits]
+        for first in range(0, len(new), limits.PAGE):
+            page = new[first : first + limits.PAGE]
+            ids = [each[0] for each in page]
+            checked = reader.checked(connection, ids, partial(_hits, page), max_peer_lag_ms)
+            for id_, hit in zip(ids, checked, strict=True):
+                fits = hit and hit.workflow_id.startswith(workflow_prefix) and scope in (None, hit.scope)
+                hits[id_] = hit if hit and fits and (where is None or where(hit)) else None
+        if sum(map(bool, hits.values())) >= k or (is_exact and len(found) < count):
+            break
+        # The graph search gives up on a filter after a while, so a short answer proves nothing.
+        is_exact |= len(found) < count
+        count *= 4
+    return sorted(filter(None, hits.values()), key=lambda hit: -hit.score)[:k]
+
+
+def _choose_set(
+    connection: Connection, tenant: Id, dimension: int, max_peer_lag_ms: int | None
+) -> bytes | None:
+    held = vectors.set_names(connection, tenant)
+    if (name := vectors.set_name(tenant, dimension)) in held:
+        reader.checked(connection, [], lambda *_: None, max_peer_lag_ms)
+        return name
+    if held:
+        sizes = " or ".join(str(vectors.dimension_of(each)) for each in held)
+        raise Refused(f"the query has {dimension} dimensions, and this tenant's embeddings have {sizes}")
+    if not vectors.is_supported(connection):
+        raise Refused(
+            f"Redis at {connection.address} has no vector sets; search needs Redis 8. "
+            "With an index of your own, check its hits with filter_current"
+        )
+    return reader.checked(connection, [], lambda *_: None, max_peer_lag_ms)
+
+
+def _hits(found: list[tuple[Id, float, bytes | None]], ledger: Ledger, view: View) -> list[Hit | None]:
+    return [
+        _hit(ledger, id_, score, _STAMP.decode(attributes)) if attributes and view.has_root(id_) else None
+        for id_, score, attributes in found
+    ]
+
+
+def _hit(ledger: Ledger, id_: Id, score: float, stamp: Stamp) -> Hit | None:
+    if not reads.is_served(ledger, id_, stamp.generation, stamp.revision, bytes.fromhex(stamp.content_hash)):
+        return None
+    read, (tenant, workflow, key) = reads.read_id(ledger, id_), ledger.memory(id_).names
+    place = stamp.generation, stamp.revision, stamp.content_hash
+    return Hit(tenant, workflow, key, *place, score, read.content or "", read.scope, read.expires_at)
+
+
+def are_current(
+    connection: Connection, stamps: Sequence[tuple[Version, str | None]], max_peer_lag_ms: int | None
+) -> list[bool]:
+    """Each version comes with its content hash, if that is known."""
+    ids = [names.id_of(each.tenant_id, each.workflow_id, each.memory_key) for each, _ in stamps]
+    rows = [
+        ((id_, each.generation), revision_keys([each.revision]))
+        for id_, (each, _) in zip(ids, stamps, strict=True)
+    ]
+
+    def visit(ledger: Ledger, view: View) -> list[bool]:
+        return [
+            view.has_root(id_)
+            and reads.is_served(
+                ledger, id_, each.generation, each.revision, bytes.fromhex(hash_) if hash_ else None
+            )
+            for id_, (each, hash_) in zip(ids, stamps, strict=True)
+        ]
+
+    return reader.checked(connection, ids, visit, max_peer_lag_ms, rows)

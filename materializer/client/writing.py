@@ -1,0 +1,179 @@
+"""Drafts a write from the replica's state, reserves its revision, sends it and waits for it."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import cast
+
+from materializer.client.link import Link, polls
+from materializer.core import authoring, names, reads
+from materializer.core.authoring import Intent
+from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.ledger import Ledger
+from materializer.core.names import Id
+from materializer.core.versions import Version
+from materializer.errors import FencedEpoch, Forgotten, RevisionMismatch, Unavailable, WriteRefused
+from materializer.log.framing import check_size
+from materializer.store import epochs, keys, lease, reader, reservations
+from materializer.store.view import View
+
+
+@dataclass(frozen=True)
+class Written:
+    """A write that is in Kafka. Pass it as a source of another."""
+
+    tenant_id: str
+    workflow_id: str
+    memory_key: str
+    generation: int
+    revision: int
+    content_hash: str
+    operation_id: str
+    is_retry: bool = False  # The operation had been done before. Its first content stands.
+
+
+@dataclass(frozen=True)
+class _Draft:
+    event: MemoryEvent
+    stamp: bytes
+    fresh_ms: int
+
+
+def write(link: Link, intent: Intent, may_be_retried: bool, wait: bool) -> Written:
+    connection, id_ = link.connection, _id_of(intent.names, intent.operation_id)
+    link.courier()  # A client that cannot send must not hold up one that can.
+    for _ in polls(link.timeout_s):
+        held, attempt = connection.pipeline(
+            [epochs.LOAD, reservations.load_attempt(id_, intent.operation_id)]
+        )
+        plan = partial(_plan, id_, intent, epochs.parse(held), attempt and int(attempt))
+        if isinstance(written := reader.checked(connection, [id_], plan), Written):
+            break
+        event = written.event
+        check_size(event)
+        if reservations.reserve(connection, id_, written.stamp, event, written.fresh_ms) == "reserved":
+            if may_be_retried:
+                reservations.note_attempt(connection, id_, event)
+            try:
+                link.send([event])
+            except Unavailable as error:
+                raise Unavailable(f"{error}. {_how_to_retry(intent.operation_id)}") from None
+            place = cast(tuple[int, int, str], (event.generation, event.revision, event.content_hash))
+            written = Written(*intent.names, *place, intent.operation_id)
+            break
+    else:
+        raise Unavailable("other writes of this memory kept this one waiting; nothing was sent")
+    if wait:
+        wait_for(link, written)
+    return written
+
+
+def _id_of(of: tuple[str, str, str], operation_id: str) -> Id:
+    """Raises BadRecord for names that no event could have."""
+    parse_event({"kind": "invalidate", **name_fields(of), "operation_id": operation_id, "invalidates": [1]})
+    return names.id_of(*of)
+
+
+def name_fields(of: Sequence[str]) -> dict[str, str]:
+    return dict(zip(("tenant_id", "workflow_id", "memory_key"), of, strict=False))
+
+
+def _plan(
+    id_: Id, intent: Intent, held: epochs.Epochs, attempt: int | None, ledger: Ledger, view: View
+) -> Written | _Draft:
+    lineage = reads.live_lineage(ledger, id_)
+    if lineage and (ref := authoring.earlier_attempt(lineage, intent.operation_id)):
+        return Written(*intent.names, lineage.generation, ref[0], ref[1].hex(), intent.operation_id, True)
+    if attempt and attempt <= ledger.forgotten_through(id_):
+        raise Forgotten("this operation was sent before, and the memory has been forgotten since")
+    epoch = intent.writer_epoch if intent.is_epoch_fixed else held.own
+    if epoch < held.fencing:
+        raise FencedEpoch(
+            f"the right to write is in epoch {held.fencing}, and this writer has {epoch}. "
+            "`materializer epoch advance` brings it to this region"
+        )
+    event = authoring.draft(ledger, id_, replace(intent, writer_epoch=epoch))
+    return _Draft(
+        event, view.stamps[keys.ROOT + id_], lease.parse(view.preloaded(keys.LEASE) or b"").fresh_ms
+    )
+
+
+def wait_for(link: Link, written: Written) -> None:
+    """Until reads and searches of this replica reflect the write, or something later."""
+    id_ = names.id_of(written.tenant_id, written.workflow_id, written.memory_key)
+
+    def look(ledger: Ledger, _: View) -> bool:
+        lineage = ledger.lineage(id_, written.generation)
+        if lineage is None:
+            return written.generation <= ledger.forgotten_through(id_)
+        return bytes.fromhex(written.content_hash) in lineage.revision(written.revision).versions
+
+    if not _await(link, id_, look):
+        raise Unavailable(
+            f"the write is in Kafka and is not applied yet. {_how_to_retry(written.operation_id)}"
+        )
+
+
+def _how_to_retry(operation_id: str) -> str:
+    return f"A retry with the operation ID {operation_id!r} is safe"
+
+
+def invalidate(
+    link: Link,
+    of: tuple[str, str, str],
+    revisions: Sequence[int] | None,
+    generation: int | None,
+    operation_id: str,
+    wait: bool,
+) -> tuple[int, ...]:
+    id_ = _id_of(of, operation_id)
+
+    def plan(ledger: Ledger, _: View) -> MemoryEvent:
+        lineage = reads.live_lineage(ledger, id_)
+        if lineage is None or not lineage.state.heads:
+            raise WriteRefused("there is nothing to invalidate")
+        if generation not in (None, lineage.generation):
+            raise RevisionMismatch(
+                f"expected generation {generation}, but the memory is at {lineage.generation}"
+            )
+        wrong = sorted({ref[0] for ref in lineage.state.heads} if revisions is None else set(revisions))
+        fields = {"operation_id": operation_id, "generation": lineage.generation, "invalidates": wrong}
+        event = parse_event({"kind": "invalidate", **name_fields(of), **fields})
+        if wrong[-1] > lineage.state.top:
+            raise RevisionMismatch(f"the memory is at revision {lineage.state.top}, so it has no {wrong[-1]}")
+        return event
+
+    event = reader.checked(link.connection, [id_], plan)
+    link.send([event])
+    if wait and not _await(link, id_, lambda ledger, _: authoring.is_in_effect(ledger, id_, event)):
+        raise Unavailable("the invalidation is in Kafka and is not applied yet")
+    return tuple(event.invalidates)
+
+
+def index(link: Link, version: Version, embedding: list[float], operation_id: str, wait: bool) -> None:
+    of = version.tenant_id, version.workflow_id, version.memory_key
+    id_, read = _id_of(of, operation_id), reader.read(link.connection, *of)
+    if (read.generation, read.revision) != (version.generation, version.revision):
+        raise RevisionMismatch("that revision is no longer served, so its embedding would never be used")
+    fields = {
+        "generation": version.generation,
+        "revision": version.revision,
+        "content_hash": read.content_hash,
+    }
+    event = parse_event(
+        {"kind": "index", **name_fields(of), "operation_id": operation_id, "embedding": embedding, **fields}
+    )
+    link.send([event])
+    if wait and not _await(link, id_, lambda ledger, _: authoring.is_in_effect(ledger, id_, event)):
+        raise Unavailable("the embedding is in Kafka and is not applied yet")
+
+
+def _await(link: Link, id_: Id, look: Callable[[Ledger, View], bool]) -> bool:
+    is_applied = False
+    for _ in polls(link.timeout_s):
+        with suppress(Unavailable):  # It has been sent, so the caller is best served by waiting on.
+            is_applied = is_applied or reader.checked(link.connection, [id_], look)
+            if is_applied and link.connection.call("ZSCORE", keys.TO_INDEX, id_) is None:
+                break
+    return is_applied
