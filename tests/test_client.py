@@ -2,6 +2,7 @@
 
 import asyncio
 import inspect
+import socket
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from threading import Barrier
@@ -27,7 +28,7 @@ from materializer import (
 from materializer.core import limits
 from materializer.store.reader import now_ms
 from tests.regions import pair
-from tests.services import free_port, wait_for
+from tests.services import wait_for
 from tests.support import all_bytes, invalidate, write
 
 
@@ -147,9 +148,10 @@ def test_a_forgotten_name_needs_recreate_and_no_retry_brings_its_content_back(me
 
 
 def test_a_writer_that_could_not_send_holds_others_up_only_for_a_while(serving, memories):
-    with Memories(memories.tenant, redis=serving.url, kafka=f"127.0.0.1:{free_port()}") as cut_off:
-        with pytest.raises(Unavailable, match="operation ID 'op' is safe"):
-            cut_off.write("w", "k", "lost", operation_id="op")
+    with socket.socket() as closed, pytest.raises(Unavailable, match="operation ID 'op' is safe"):
+        closed.bind(("127.0.0.1", 0))
+        cut_off = Memories(memories.tenant, redis=serving.url, kafka=f"127.0.0.1:{closed.getsockname()[1]}")
+        cut_off.write("w", "k", "lost", operation_id="op")
     assert memories.write("w", "k", "sent").revision == 1
 
 

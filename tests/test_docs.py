@@ -1,6 +1,7 @@
 """The docs' examples run, and what the docs name exists.
 
-In a `console` block, each command must succeed and print the lines that follow it.
+In a `console` block, each command must succeed and print the lines that follow it. A page's `python` blocks
+run as one script.
 """
 
 import os
@@ -12,6 +13,7 @@ from pathlib import Path
 import click
 import pytest
 
+import materializer as public
 from materializer.cli.main import materializer
 from materializer.core import limits
 from materializer.core.events import MemoryEvent, parse_event
@@ -58,6 +60,25 @@ def test_console_examples(path, tmp_path):
             assert wait_for(attempt, command) if re.match("materializer (get|status)", command) else attempt()
 
 
+@pytest.mark.parametrize(
+    "path", [path for path in PAGES if blocks(PAGES[path], "python")], ids=lambda p: p.name
+)
+def test_python_examples(path, tmp_path):
+    with start_region() as region:
+        settings = environment(MATERIALIZER_KAFKA=region.kafka, MATERIALIZER_REDIS=region.redis)
+        script = "\n".join(blocks(PAGES[path], "python"))
+        done = subprocess.run(
+            [sys.executable, "-c", script], cwd=tmp_path, env=settings, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+
+
+def test_every_public_name_is_documented():
+    text = "".join(PAGES.values())
+    names = [*public.__all__, *[name for name in vars(public.Memories) if not name.startswith("_")]]
+    assert [name for name in names if not re.search(rf"[`. ]{name}[`(]", text)] == []
+
+
 def test_the_readme_shows_what_the_demo_prints():
     assert blocks(PAGES[ROOT / "README.md"], "text") == [cli("demo").stdout]
 
@@ -73,7 +94,7 @@ def test_every_command_and_flag_that_is_mentioned_exists():
         command = materializer
         while isinstance(command, click.Group):
             command = command.commands[words.pop(0)]
-        flags = {flag for parameter in command.params for flag in parameter.opts}
+        flags = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
         assert {word for word in words if word.startswith("--")} <= flags
 
 

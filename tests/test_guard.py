@@ -25,7 +25,8 @@ def test_what_derives_from_a_forget_is_withheld_reported_and_released(both):
         draft = note(at_a, "draft", copy.version)
         plan, other = note(at_a, "plan", draft.version), note(at_a, "other", at_a.get("w", "kept"))
         assert all(map(guard.track, (copy, draft, plan, other)))
-        assert peer.track(handed_over := Artifact(plan.version))
+        handed_over, late = Artifact(plan.version), note(at_a, "late", plan.version)
+        assert peer.track(handed_over)
 
         both.cut()
         receipt = at_a.forget("w", "secret")
@@ -36,7 +37,7 @@ def test_what_derives_from_a_forget_is_withheld_reported_and_released(both):
             False,
             True,
         ]
-        assert not guard.track(late := note(at_a, "late", plan.version))
+        assert not guard.track(late)
         assert (guard.recheck().reported, purged, len(guard.shadow_set)) == ((late,), [], 4)
 
         both.heal()

@@ -1,6 +1,7 @@
 """Vector search, `filter_current` and the verifier. The index is updated by hand, so that it can be stale."""
 
 import math
+import os
 import random
 from dataclasses import replace
 
@@ -9,6 +10,7 @@ import pytest
 from materializer import BadArgument, Memories, Refused, RevisionMismatch, Version
 from materializer.core import names, provenance
 from materializer.replica import indexer, verifier
+from materializer.sandbox.programs import install_program
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import keys, vectors
 from materializer.store.connection import Connection
@@ -107,8 +109,11 @@ def test_a_query_that_cannot_work_says_why(store):
             memories.search(query)
 
 
-def test_a_server_without_vector_sets_keeps_working_and_says_that_it_cannot_search():
-    with RedisServer("--rename-command", "VSIM", "") as redis:
+def test_a_server_without_vector_sets_keeps_working_and_says_that_it_cannot_search(monkeypatch):
+    monkeypatch.setenv(
+        "PATH", str(install_program("redis-server", "redis-server=7").parent), prepend=os.pathsep
+    )
+    with RedisServer() as redis:
         store = Store(redis.url)
         store.feed([write("k", 1, embedding=at(0))])
         update_index(store)

@@ -1,5 +1,6 @@
 """What the search index holds for a memory. An entry is only a hint: every hit is checked in the lineage."""
 
+from array import array
 from typing import Final, NamedTuple
 
 from msgspec import Struct, json
@@ -33,7 +34,8 @@ def entry_of(ledger: Ledger, id_: Id) -> Entry | None:
     lineage = reads.live_lineage(ledger, id_)
     if lineage is None or not lineage.memory.names or (winner := lineage.state.winner) is None:
         return None
-    if not (vector := lineage.body(EMBEDDING, *winner)):
+    vector = lineage.body(EMBEDDING, *winner) or b""
+    if not any(array("f", vector)):  # Zeros have no direction, so no similarity.
         return None
     attributes = {
         "generation": lineage.generation,

@@ -7,12 +7,15 @@ from materializer.sandbox.redis_server import RedisServer
 from materializer.store.connection import Connection
 from scripts.bench import harness
 from scripts.bench.applying import cascade, history, takeover, throughput
+from scripts.bench.client import client
 from scripts.bench.collecting import collection, memory
 from tests.services import KafkaBroker
 
 
 def main():
-    parts = {part.__name__: part for part in (throughput, history, cascade, takeover, memory, collection)}
+    parts = {
+        part.__name__: part for part in (throughput, history, cascade, takeover, memory, collection, client)
+    }
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
     parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
