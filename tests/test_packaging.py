@@ -11,7 +11,13 @@ from tests.support import ROOT
 
 LAYERS = ["errors", "core", "store", "log", "replica", "ops", "client", "sandbox", "cli"]
 IMPURE = {"asyncio", "datetime", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
-SOLE_IMPORTERS = {"redis": "store", "hiredis": "store", "confluent_kafka": "log", "fastavro": "log"}
+SOLE_IMPORTERS = {
+    "langgraph": "client",
+    "redis": "store",
+    "hiredis": "store",
+    "confluent_kafka": "log",
+    "fastavro": "log",
+}
 
 
 def test_a_wheel_built_from_the_source_archive_runs_the_demo_outside_the_checkout(tmp_path):
@@ -32,8 +38,22 @@ def test_a_wheel_built_from_the_source_archive_runs_the_demo_outside_the_checkou
     assert (report["read"]["revision"], report["last_arrival_wins"]["revision"]) == (18, 16)
 
 
+def test_only_the_store_needs_langgraph_and_it_names_the_extra():
+    program = """
+import sys
+sys.modules["langgraph"] = None  # As if it were not installed.
+import materializer, materializer.cli.main
+print("imported")
+import materializer.langgraph
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == "imported\n"
+    assert done.stderr.endswith("install the extra `materializer[langgraph]`\n")
+
+
 def imports():
-    for path in (ROOT / "materializer").glob("*/*.py"):
+    package = ROOT / "materializer"
+    for path in package.glob("*/**/*.py"):
         for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
             if isinstance(node, ast.Import | ast.ImportFrom):
                 if ast.unparse(node) == "from datetime import timedelta":  # A length, and no clock.
@@ -41,7 +61,7 @@ def imports():
                 for name in (
                     [node.module] if isinstance(node, ast.ImportFrom) else [a.name for a in node.names]
                 ):
-                    yield path.parent.name, name.split(".")
+                    yield path.relative_to(package).parts[0], name.split(".")
 
 
 def test_imports_point_down_and_the_rules_stay_pure():
@@ -51,4 +71,5 @@ def test_imports_point_down_and_the_rules_stay_pure():
         assert SOLE_IMPORTERS.get(top, layer) == layer
         assert layer != "core" or top not in IMPURE
         if top == "materializer":
-            assert LAYERS.index(rest[0]) <= LAYERS.index(layer)
+            # The package itself exports the client.
+            assert LAYERS.index(rest[0] if rest else "client") <= LAYERS.index(layer)

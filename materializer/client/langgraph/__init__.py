@@ -1,0 +1,1 @@
+"""LangGraph's store, on `Memories`. Nothing else imports LangGraph."""

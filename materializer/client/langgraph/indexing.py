@@ -1,0 +1,66 @@
+"""Chooses the texts of an item that get vectors, and makes the vectors."""
+
+import asyncio
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from langgraph.store.base import IndexConfig, ensure_embeddings, get_text_at_path
+
+from materializer.core import limits
+from materializer.errors import BadArgument
+
+
+@dataclass(frozen=True, repr=False)
+class Vectors:
+    """By text. Some models embed a query otherwise than a document."""
+
+    documents: dict[str, list[float]]
+    queries: dict[str, list[float]]
+
+    def of_documents(self, texts: Iterable[str]) -> list[list[float]]:
+        """Without vectors of zeros, which have no direction to compare."""
+        return [self.documents[text] for text in texts if any(self.documents[text])]
+
+
+class Index:
+    def __init__(self, config: IndexConfig) -> None:
+        if unknown := sorted(config.keys() - {"dims", "embed", "fields"}):
+            raise BadArgument(f"index takes dims, embed and fields, and not {', '.join(unknown)}")
+        self._dims = config.get("dims")
+        if type(self._dims) is not int or not 1 <= self._dims <= limits.EMBEDDING_DIMENSIONS:
+            raise BadArgument(f"index needs dims, a whole number from 1 to {limits.EMBEDDING_DIMENSIONS}")
+        if config.get("embed") is None:
+            raise BadArgument("index needs embed")
+        self._model = ensure_embeddings(config["embed"])
+        self._fields = _paths(config.get("fields") or ["$"])
+
+    def texts(self, value: dict[str, Any], fields: Literal[False] | list[str] | None) -> list[str]:
+        paths = [] if fields is False else self._fields if fields is None else _paths(fields)
+        return list(dict.fromkeys(text for path in paths for text in get_text_at_path(value, path) if text))
+
+    def embed(self, documents: list[str], queries: list[str]) -> Vectors:
+        return Vectors(
+            self._by_text(documents, self._model.embed_documents(documents) if documents else []),
+            self._by_text(queries, [self._model.embed_query(each) for each in queries]),
+        )
+
+    async def aembed(self, documents: list[str], queries: list[str]) -> Vectors:
+        return Vectors(
+            self._by_text(documents, await self._model.aembed_documents(documents) if documents else []),
+            self._by_text(queries, await asyncio.gather(*map(self._model.aembed_query, queries))),
+        )
+
+    def _by_text(self, texts: list[str], vectors: Sequence[Sequence[float]]) -> dict[str, list[float]]:
+        if len(vectors) != len(texts):
+            raise BadArgument(f"embed gave {len(vectors)} vectors for {len(texts)} texts")
+        for vector in vectors:
+            if len(vector) != self._dims:
+                raise BadArgument(f"embed gave {len(vector)} dimensions, and dims is {self._dims}")
+        return {text: [*map(float, vector)] for text, vector in zip(texts, vectors, strict=True)}
+
+
+def _paths(fields: object) -> list[str]:
+    if not isinstance(fields, list | tuple) or not all(isinstance(each, str) for each in fields):
+        raise BadArgument("the fields to index should be a list of paths")
+    return list(fields)

@@ -1,0 +1,13 @@
+"""A store for LangGraph. It needs the extra of the same name."""
+
+try:
+    from materializer.client.langgraph.items import StoredItem
+    from materializer.client.langgraph.store import MaterializerStore
+except ModuleNotFoundError as error:
+    if (error.name or "").partition(".")[0] != "langgraph":
+        raise
+    raise ModuleNotFoundError(
+        "materializer.langgraph needs LangGraph; install the extra `materializer[langgraph]`", name=error.name
+    ) from None
+
+__all__ = ["MaterializerStore", "StoredItem"]
