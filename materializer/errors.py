@@ -27,6 +27,9 @@ class BadRecord(MaterializerError):
         self.field = field
         self.may_withhold = True  # Unless enough of it was read to rule out a forget or a correction.
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return BadRecord, (self.cause, str(self)), self.__dict__
+
 
 class BadArgument(MaterializerError, ValueError):
     """A caller passed something that could never work."""

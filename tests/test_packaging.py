@@ -9,7 +9,7 @@ import zipfile
 from tests.processes import environment
 from tests.support import ROOT
 
-LAYERS = ["errors", "core", "store", "log", "replica", "ops", "client", "sandbox", "cli"]
+LAYERS = ["errors", "core", "store", "log", "replica", "ops", "client", "sandbox", "drill", "cli"]
 IMPURE = {"asyncio", "datetime", "io", "os", "pathlib", "random", "secrets", "socket", "structlog", "time"}
 SOLE_IMPORTERS = {
     "langgraph": "client",

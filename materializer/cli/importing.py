@@ -9,7 +9,7 @@ from pathlib import Path
 import click
 
 from materializer.cli import options, output, values
-from materializer.cli.inputs import Input
+from materializer.cli.inputs import Input, from_files
 from materializer.client.importing import Import
 from materializer.client.link import Link
 from materializer.client.memories import lifetimes_ms
@@ -42,7 +42,7 @@ def import_files(
         closing(Link(redis, kafka, topic)) as link,
         closing(Import(lifetimes_ms(dict(scope_lifetime)))) as job,
     ):
-        deque(source := Input(files, "checking", job.check), maxlen=0)
+        deque(source := Input(from_files(files, job.check), "checking"), maxlen=0)
         if source.faults:
             raise MaterializerError(
                 f"{source.faults:,} of {source.count:,} records are bad, so none was sent"

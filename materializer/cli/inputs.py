@@ -1,52 +1,86 @@
-"""Files of events, as commands read them."""
+"""Streams of events, as commands read them: with progress, and each bad record reported."""
 
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Final
+from typing import Final, TypeAlias
 
 import click
 
 from materializer.cli import output
+from materializer.core.beacons import Beacon
 from materializer.core.events import MemoryEvent
+from materializer.core.facts import Repair
 from materializer.errors import BadRecord, MaterializerError
+from materializer.log import control
 from materializer.log.files import read_events
+from materializer.log.history import Bound, read_range
 from materializer.log.spelling import Speller, event_from
 from materializer.replica.applier import RULE_DETAILS
 from materializer.store.quarantine import Quarantined
 
 _FAULTS_SHOWN: Final = 100
+_Item: TypeAlias = MemoryEvent | Repair | BadRecord
+_Entry: TypeAlias = tuple[str, str, int, _Item, float | None]  # Source, unit, number, item, share done.
+
+
+def from_files(paths: Sequence[Path], spell: Speller = event_from) -> Iterator[_Entry]:
+    """A path that is not there fails at once."""
+    try:
+        sizes = [path.stat().st_size for path in paths]
+    except OSError as error:
+        raise MaterializerError(f"cannot read {error.filename}: {error.strerror}") from None
+
+    def entries() -> Iterator[_Entry]:
+        done, total = 0, sum(sizes)
+        for path, size in zip(paths, sizes, strict=True):
+            source = click.format_filename(path)
+            for number, unit, item, bytes_read in read_events(path, spell):
+                yield source, unit, number, item, (done + bytes_read) / total if size else None
+            done += size
+
+    return entries()
+
+
+def from_kafka(
+    brokers: str, topics: Sequence[str], partitions: Sequence[int], start: Bound, end: Bound
+) -> Iterator[_Entry]:
+    for topic in dict.fromkeys(topics):
+        for partition, offset, value in read_range(brokers, topic, start, end, partitions):
+            item: _Item | Beacon
+            try:
+                item = control.decode(value)
+            except BadRecord as fault:
+                item = fault.with_traceback(None)
+            if not isinstance(item, Beacon):
+                yield str(partition), "offset", offset, item, None
 
 
 class Input:
-    """Streams files, reporting progress and each bad line."""
-
-    def __init__(self, paths: Sequence[Path], doing: str, spell: Speller = event_from) -> None:
+    def __init__(self, entries: Iterator[_Entry], doing: str) -> None:
         self.count = self.faults = 0
         self.names: dict[tuple[str, str, str], None] | None = None  # Set to a dict to have them gathered.
-        self._paths, self._doing, self._spell = paths, doing, spell
+        self._entries, self._doing = entries, doing
         self._quarantined, self._units = 0, dict[str, str]()
-        try:
-            self._sizes = [path.stat().st_size for path in paths]
-        except OSError as error:
-            raise MaterializerError(f"cannot read {error.filename}: {error.strerror}") from None
 
-    def __iter__(self) -> Iterator[tuple[str, int, MemoryEvent | BadRecord]]:
-        progress, done, total = output.Progress(self._doing), 0, sum(self._sizes)
-        for path, size in zip(self._paths, self._sizes, strict=True):
-            source = click.format_filename(path)
-            for number, unit, item, bytes_read in read_events(path, self._spell):
-                self.count += 1
-                self._units[source] = unit
-                if isinstance(item, BadRecord):
-                    self.faults += 1
-                    if self.faults <= _FAULTS_SHOWN:
-                        progress.clear()
-                        output.warn(f"{source}: {unit} {number}: {item} ({item.cause})")
-                elif self.names is not None and item.workflow_id is not None and item.memory_key is not None:
-                    self.names[item.tenant_id, item.workflow_id, item.memory_key] = None
-                progress.show(self.count, (done + bytes_read) / total if size else None)
-                yield source, number, item
-            done += size
+    def __iter__(self) -> Iterator[tuple[str, int, _Item]]:
+        progress = output.Progress(self._doing)
+        for source, unit, number, item, share in self._entries:
+            self.count += not isinstance(item, Repair)
+            self._units[source] = unit
+            if isinstance(item, BadRecord):
+                self.faults += 1
+                if self.faults <= _FAULTS_SHOWN:
+                    progress.clear()
+                    output.warn(f"{source}: {unit} {number}: {item} ({item.cause})")
+            elif (
+                self.names is not None
+                and isinstance(item, MemoryEvent)
+                and item.workflow_id
+                and item.memory_key
+            ):
+                self.names[item.tenant_id, item.workflow_id, item.memory_key] = None
+            progress.show(self.count, share)
+            yield source, number, item
         progress.clear()
         if self.faults > _FAULTS_SHOWN:
             output.warn(f"and {self.faults - _FAULTS_SHOWN:,} more")

@@ -9,17 +9,19 @@ import click
 from materializer.cli import (
     bootstrap,
     browsing,
+    drill,
     epochs,
     feed,
-    files,
     forgetting,
     importing,
     logs,
     members,
     output,
+    publishing,
     reading,
     records,
     regions,
+    replaying,
     run,
     sandbox,
     searching,
@@ -39,8 +41,8 @@ def materializer() -> None:
     """
 
 
-_OPERATING = (bootstrap, epochs, files, members, records, regions, run, sandbox, status, waiting)
-_USING = (browsing, feed, forgetting, importing, reading, searching, writing)
+_OPERATING = (bootstrap, drill, epochs, members, records, regions, replaying, run, sandbox, status, waiting)
+_USING = (browsing, feed, forgetting, importing, publishing, reading, searching, writing)
 for module in (*_OPERATING, *_USING):
     for command in module.COMMANDS:
         materializer.add_command(command)

@@ -57,7 +57,7 @@ class _HomeTopic(click.ParamType[str]):
 
 HOME_TOPIC: Final = _HomeTopic()
 REPLICA: Final = Text("name", r"[\w.:/@-]{1,128}", "1 to 128 letters, digits or any of . : / @ _ -")
-_BROKERS: Final = Text(
+BROKERS: Final = Text(
     "host:port", r"[^\ud800-\udfff]*\w[^\ud800-\udfff]*", "HOST:PORT, or several with commas"
 )
 
@@ -92,8 +92,16 @@ def setting(name: str, **attributes: Any) -> Callable[[F], F]:
 
 
 def _load_config(context: click.Context, _: click.Parameter, path: Path | None) -> None:
-    if path is None:
-        return
+    if path is not None:
+        # A command that takes one topic takes the first, which is home.
+        takes_many = {each.name for each in context.command.params if each.multiple}
+        context.default_map = {
+            key: items if key in takes_many else items[0] for key, items in read_config(path).items()
+        }
+
+
+def read_config(path: Path) -> dict[str, list[Any]]:
+    """Each setting as a list, even one that takes a single value."""
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
@@ -109,10 +117,8 @@ def _load_config(context: click.Context, _: click.Parameter, path: Path | None) 
         items = value if key in _LISTS and isinstance(value, list) else [value]
         if not items or not all(isinstance(item, str | int | float) for item in items):
             raise click.BadParameter(f"{path} needs a plain value for {key!r}")
-        # A command that takes one topic takes the first, which is home.
-        takes_many = any(each.name == key and each.multiple for each in context.command.params)
-        values[key] = items if takes_many else items[0]
-    context.default_map = values
+        values[key] = items
+    return values
 
 
 def _note_json(context: click.Context, _: click.Parameter, wanted: bool) -> bool:
@@ -134,8 +140,8 @@ as_json = click.option(
     "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print one JSON object."
 )
 redis = setting("redis", required=True, metavar="URL", help="The replica's Redis, as redis://HOST:PORT/DB.")
-kafka = setting("kafka", required=True, type=_BROKERS, help="Kafka's bootstrap servers.")
-kafka_unless_dry = setting("kafka", type=_BROKERS, help="Kafka's bootstrap servers. A dry run needs none.")
+kafka = setting("kafka", required=True, type=BROKERS, help="Kafka's bootstrap servers.")
+kafka_unless_dry = setting("kafka", type=BROKERS, help="Kafka's bootstrap servers. A dry run needs none.")
 topics = setting(
     "topic",
     multiple=True,

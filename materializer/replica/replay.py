@@ -1,9 +1,12 @@
-"""Applies events that come from files, not from Kafka, through the same rules and commits."""
+"""Applies events from files or from Kafka's history to a scratch store, through the same rules and commits."""
 
 from collections.abc import Callable, Iterable
+from typing import TypeAlias
 
 from materializer.core import limits
 from materializer.core.events import MemoryEvent
+from materializer.core.facts import Bundle, Repair
+from materializer.core.lineage import pack
 from materializer.core.places import Partition
 from materializer.errors import BadRecord
 from materializer.replica.applier import Applier
@@ -12,10 +15,12 @@ from materializer.store import lease, positions
 from materializer.store.connection import Connection
 from materializer.store.quarantine import Quarantined
 
+Item: TypeAlias = MemoryEvent | Repair | Bundle | BadRecord
+
 
 def replay(
     connection: Connection,
-    items: Iterable[tuple[str, int, MemoryEvent | BadRecord]],
+    items: Iterable[tuple[str, int, Item]],
     batch_size: int = limits.COMMIT_WEIGHT,
     on_quarantine: Callable[[Quarantined], object] = lambda _: None,
 ) -> None:
@@ -40,5 +45,7 @@ def _apply(applier: Applier, batch: list[Record]) -> None:
         pass
 
 
-def _size_of(item: MemoryEvent | BadRecord) -> int:
-    return 0 if isinstance(item, BadRecord) else len(item.content or "") + 4 * len(item.embedding or ())
+def _size_of(item: Item) -> int:
+    if isinstance(item, MemoryEvent):
+        return len(item.content or "") + 4 * len(item.embedding or ())
+    return len(pack(item)) if isinstance(item, Repair | Bundle) else 0

@@ -82,3 +82,9 @@ def trail(connection: Connection) -> Iterator[tuple[int, Delivery]]:
     for entry in streams.scan(connection, keys.AUDIT, page=8):
         for delivery in _ENTRY.decode(entry.value):
             yield entry.at_ms, delivery
+
+
+def since(connection: Connection, after: str) -> Iterator[tuple[str, list[Delivery]]]:
+    """Each later entry with its ID. A time in ms, by Redis's clock, will do for the first `after`."""
+    for entry in streams.scan(connection, keys.AUDIT, page=8, after=after):
+        yield entry.id, _ENTRY.decode(entry.value)

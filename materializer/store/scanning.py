@@ -102,3 +102,14 @@ def alone(connection: Connection, id_: Id) -> Ledger:
     for number, reply in zip(expected, hashes, strict=True):
         ledger.edit_lineage(id_, number).take_all(fields(reply))
     return ledger
+
+
+def tenant_digest(connection: Connection, tenant: Id) -> str:
+    """A tenant's share of the state digest. It holds still while other tenants are written to."""
+    total, end = 0, tenant.ljust(MEMORY_BYTES, b"\xff")
+    for low, high in ranges(connection, start=tenant[:-1]):
+        for id_, share in shares(connection, low, min(high, end)).items():
+            total ^= int.from_bytes(share) if id_.startswith(tenant) else 0
+        if high >= end:
+            break
+    return total.to_bytes(digest.DIGEST_BYTES).hex()

@@ -15,10 +15,10 @@ class Entry(NamedTuple):
         return int(self.id.partition("-")[0])
 
 
-def scan(connection: Connection, key: bytes, page: int = 500) -> Iterator[Entry]:
+def scan(connection: Connection, key: bytes, page: int = 500, after: str = "") -> Iterator[Entry]:
     """The entries up to the one that was newest at the start, oldest first."""
     newest = connection.call("XREVRANGE", key, "+", "-", "COUNT", 1)
-    start = b"-"
+    start = b"(" + after.encode() if after else b"-"
     while newest and (entries := connection.call("XRANGE", key, start, newest[0][0], "COUNT", page)):
         for entry_id, (_, value) in entries:
             yield Entry(entry_id.decode(), value)

@@ -1,0 +1,35 @@
+"""Last arrival wins: what most stores do, played on the events that the drill sent."""
+
+from hashlib import sha256
+
+from materializer.drill.record import Answer, Delivery, Record, Region, Served
+
+
+def play(record: Record) -> list[Region]:
+    """Each region takes an act's own events first and then the mirrored ones, and is read after each."""
+    acts = {name: place for place, name in enumerate(dict.fromkeys(each.act for each in record.sent))}
+    regions = []
+    for number, real in enumerate(record.regions):
+        region, held = Region(real.name), dict[str, Answer]()
+        arrival = sorted(record.sent, key=lambda each: (acts[each.act], each.region != number))
+        served: dict[tuple[str, Answer], Served] = {}
+        for step, sent in enumerate(arrival):
+            event, key = sent.event, sent.event["memory_key"]
+            if event["kind"] == "write":
+                held[key] = Answer("current", event["revision"], event["content_hash"])
+            elif event["kind"] != "index":
+                held[key] = Answer("forgotten" if event["kind"] == "forget" else "invalidated")
+            region.deliveries.append(Delivery(sent.id, "applied", "", step))
+            _read(served, key, held.get(key), step)
+        for key, answer in held.items():
+            _read(served, key, answer, len(arrival))
+        region.served, region.final = list(served.values()), held
+        region.digest = sha256(repr(sorted(held.items())).encode()).hexdigest()[:32]
+        regions.append(region)
+    return regions
+
+
+def _read(served: dict[tuple[str, Answer], Served], key: str, answer: Answer | None, step: int) -> None:
+    if answer and answer.revision and answer.content_hash:
+        first = Served("read", key, answer.revision, answer.content_hash, step, step)
+        served.setdefault((key, answer), first).last_us = step

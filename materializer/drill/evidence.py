@@ -1,0 +1,104 @@
+"""The files that a drill leaves for an auditor, and their recheck."""
+
+import csv
+import io
+from hashlib import sha256
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Final
+
+import msgspec
+
+from materializer.drill import report
+from materializer.drill.judge import Verdict, first_outcomes, judge
+from materializer.drill.record import FORMAT, Record
+from materializer.errors import Refused
+
+_RECORD, _VERDICT, _OUTCOMES, REPORT = _FILES = ("record.json", "verdict.json", "outcomes.csv", "report.html")
+_SUMS: Final = "SHA256SUMS"
+
+
+def prepare(directory: Path) -> None:
+    """Fails now, where it would after the drill."""
+    if any((directory / name).exists() for name in (*_FILES, _SUMS)):
+        raise Refused(f"{directory} holds evidence already; name another directory")
+    directory.mkdir(parents=True, exist_ok=True)
+    TemporaryFile(dir=directory).close()
+
+
+def write(directory: Path, record: Record, verdict: Verdict) -> None:
+    contents = {
+        _RECORD: msgspec.json.encode(record),
+        _VERDICT: msgspec.json.format(msgspec.json.encode(verdict)) + b"\n",
+        _OUTCOMES: _outcomes(record),
+        REPORT: report.render(record, verdict).encode(),
+    }
+    contents[_SUMS] = "".join(
+        f"{sha256(data).hexdigest()}  {name}\n" for name, data in contents.items()
+    ).encode()
+    for name, data in contents.items():
+        (directory / name).write_bytes(data)
+
+
+def _outcomes(record: Record) -> bytes:
+    outcomes, text = [first_outcomes(each) for each in record.regions], io.StringIO()
+    table = csv.writer(text)
+    table.writerow(
+        [
+            "event_id",
+            "act",
+            "role",
+            "kind",
+            "memory_key",
+            "revision",
+            *[f"at {each.name}" for each in record.regions],
+        ]
+    )
+    for each in record.sent:
+        fields = [each.event.get(name) for name in ("kind", "memory_key", "revision")]
+        table.writerow([each.id, each.act, each.role, *fields, *[found.get(each.id) for found in outcomes]])
+    return text.getvalue().encode()
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+def verify(directory: Path) -> tuple[Record, Verdict]:
+    """Judges the record again. Raises Refused if a file is missing, altered or at odds with the record."""
+    try:
+        contents = {name: (directory / name).read_bytes() for name in _FILES}
+        lines = (directory / _SUMS).read_text(encoding="utf-8-sig", errors="replace").lower().splitlines()
+    except OSError as error:
+        raise Refused(f"cannot read {error.filename}: {error.strerror}") from None
+    listed = {tuple(line.replace("*", " ").split()) for line in lines}
+    for name, data in contents.items():
+        if (sha256(data).hexdigest(), name) not in listed:
+            raise Refused(f"{name} does not have the checksum that {_SUMS} lists, so one of them was altered")
+    try:
+        if (found := msgspec.json.decode(contents[_RECORD], type=_Versioned).format) > FORMAT:
+            raise Refused(f"the evidence has format {found}, and this release reads up to {FORMAT}")
+        record = msgspec.json.decode(contents[_RECORD], type=Record)
+        stated, verdict = msgspec.json.decode(contents[_VERDICT], type=Verdict), judge(record)
+    except (msgspec.DecodeError, UnicodeError, LookupError, TypeError, RecursionError) as error:
+        raise Refused(f"the evidence is not that of a drill: {type(error).__name__}: {error}") from None
+    if _essence(stated) != _essence(verdict) or contents[_OUTCOMES] != _outcomes(record):
+        raise Refused(
+            f"{_VERDICT} or {_OUTCOMES} does not follow from {_RECORD}, which gives: {verdict.verdict}"
+        )
+    return record, verdict
+
+
+def _essence(verdict: Verdict) -> object:
+    """All but the wording, which a later release may change."""
+    faults = [(each.name, each.faults) for each in (*verdict.checks, *verdict.control)]
+    return (
+        verdict.passed,
+        verdict.verdict,
+        faults,
+        verdict.events,
+        verdict.roles,
+        verdict.outcomes,
+        verdict.probes,
+        verdict.digests,
+    )

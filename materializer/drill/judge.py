@@ -1,0 +1,142 @@
+"""The verdict, from the record alone. The same checks judge the regions and the control."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Final, Literal
+
+from msgspec import Struct
+
+from materializer.drill import control
+from materializer.drill.record import Answer, Record, Region, Served
+
+_EXAMPLES: Final = 5
+_ACCEPTED: Final = ("applied", "conflict")
+_PROBED_ACTS: Final = ("flood", "offline replica", "after collection", "restore")
+
+
+class Check(Struct):
+    name: str
+    title: str
+    faults: int
+    examples: list[str]
+
+
+class Verdict(Struct):
+    passed: bool
+    verdict: Literal["passed", "failed", "inconclusive"]
+    doubts: list[str]  # Why it is inconclusive, if nothing failed.
+    checks: list[Check]
+    control: list[Check]
+    events: int
+    roles: dict[str, int]
+    outcomes: dict[str, dict[str, int]]  # By region, of each event's first delivery.
+    probes: int
+    digests: dict[str, str | None]
+
+
+def judge(record: Record) -> Verdict:
+    checks, of_control = _checks(record, record.regions), _checks(record, control.play(record))
+    doubts = [record.stopped] if record.stopped else []
+    if not any(check.faults for check in of_control):
+        doubts.append("the control did not fail, so these events prove nothing")
+    for region in record.regions:
+        for what, counts in (("read", region.reads), ("search", region.searches)):
+            if (what == "read" or region.can_search) and not any(map(counts.get, _PROBED_ACTS)):
+                doubts.append(f"{region.name} answered no {what} while the stale events arrived")
+    verdict: Literal["passed", "failed", "inconclusive"] = (
+        "failed" if any(check.faults for check in checks) else "inconclusive" if doubts else "passed"
+    )
+    return Verdict(
+        verdict == "passed",
+        verdict,
+        doubts,
+        checks,
+        of_control,
+        len(record.sent),
+        dict(Counter(each.role for each in record.sent).most_common()),
+        {
+            region.name: dict(sorted(Counter(first_outcomes(region).values()).items()))
+            for region in record.regions
+        },
+        sum(sum(each.reads.values()) + sum(each.searches.values()) for each in record.regions),
+        {region.name: region.digest for region in record.regions},
+    )
+
+
+def first_outcomes(region: Region) -> dict[str, str]:
+    return {each.event_id: each.outcome for each in reversed(region.deliveries)}
+
+
+def _checks(record: Record, regions: Sequence[Region]) -> list[Check]:
+    found = [
+        (name, title, [f"{region.name}: {fault}" for region in regions for fault in find(record, region)])
+        for name, title, find in (
+            ("accepted", "Invalid revisions accepted", _accepted),
+            ("served", "Invalid or forgotten content served", _served),
+            ("regressed", "Served revisions that went down", _regressed),
+            ("unreconciled", "Events without an outcome", _unreconciled),
+            ("damaged", "Protected facts not intact", _damaged),
+        )
+    ]
+    first = regions[0]
+    unequal = [
+        f"{each.name}: {each.digest}, and {first.name}: {first.digest}"
+        for each in regions[1:]
+        if each.digest is None or each.digest != first.digest
+    ]
+    found.append(("digests", "Digests that differ", unequal))
+    return [Check(name, title, len(faults), faults[:_EXAMPLES]) for name, title, faults in found]
+
+
+def _accepted(record: Record, region: Region) -> Iterator[str]:
+    invalid = {each.id: each for each in record.sent if each.ended_by}
+    known: set[tuple[int, str | None]] = set()
+    for delivery in region.deliveries:
+        known.add((delivery.restores, delivery.event_id))
+        sent = invalid.get(delivery.event_id)
+        # A restored store reads its topics again side by side, and may come to the correction later.
+        is_due = sent and (not delivery.restores or (delivery.restores, sent.ended_by) in known)
+        if sent and is_due and delivery.outcome in _ACCEPTED:
+            yield f"{sent.id} ({sent.role}) was {delivery.outcome}"
+
+
+def _served(record: Record, region: Region) -> Iterator[str]:
+    arrived_us = {each.event_id: each.at_us for each in reversed(region.deliveries)}
+    for each in region.served:
+        ended_us = arrived_us.get(record.forbidden.get(each.content_hash, ""))
+        if ended_us is not None and each.last_us > ended_us:
+            ended_by = record.forbidden[each.content_hash]
+            yield f"revision {each.revision} of {each.key} by {each.via}, after {ended_by} had arrived"
+
+
+def _regressed(_: Record, region: Region) -> Iterator[str]:
+    by_key: dict[str, list[Served]] = defaultdict(list)
+    for each in region.served:
+        by_key[each.key].append(each)
+    for key, served in by_key.items():
+        if any(
+            low.revision < high.revision and low.last_us > high.first_us for low in served for high in served
+        ):
+            yield key
+
+
+def _unreconciled(record: Record, region: Region) -> Iterator[str]:
+    outcomes = first_outcomes(region)
+    return (f"{each.id} ({each.role})" for each in record.sent if each.id not in outcomes)
+
+
+def _damaged(record: Record, region: Region) -> Iterator[str]:
+    if record.stopped:
+        return  # What is expected is the end of the whole script.
+    for key, expected in record.expected.items():
+        found = region.final.get(key)
+        if found is None:
+            yield f"{key} could not be read"
+        elif found != expected and (expected.state == "current" or found.state != "current"):
+            yield f"{key} is {_words(found)}, and should be {_words(expected)}"
+
+
+def _words(answer: Answer) -> str:
+    if answer.content_hash is None:
+        return answer.state
+    return f"revision {answer.revision} with hash {answer.content_hash[:8]}"

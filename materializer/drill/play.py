@@ -1,0 +1,241 @@
+"""Plays the script on two or more regions. It breaks servers only in the sandbox."""
+
+import platform
+import secrets
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from functools import partial
+from importlib.metadata import version
+from threading import Event
+from typing import Final, NamedTuple
+
+from materializer.client.link import polls
+from materializer.client.memories import Memories, link_of
+from materializer.core.events import parse_event
+from materializer.drill.record import FORMAT, Act, Record, Sent
+from materializer.drill.script import WORKFLOW, Script
+from materializer.drill.watcher import Watcher
+from materializer.errors import Refused, Unavailable
+from materializer.ops.findings import timestamp
+from materializer.sandbox.pair import NAMES, Pair
+from materializer.store.reader import now_ms
+
+_BATCHES_PER_S: Final = 10
+_REPLAYED: Final = 300  # Records of each partition that a mirror copies again when it restarts.
+
+
+class Site(NamedTuple):
+    redis: str
+    kafka: str
+    topic: str | None = None
+
+
+@dataclass(frozen=True)
+class Settings:
+    seed: int
+    size: int
+    events_per_s: int  # Each region is probed at a tenth of this, too.
+    patience_s: float  # For each wait.
+
+
+def run(sites: Sequence[Site], settings: Settings, say: Callable[[str], object]) -> Record:
+    """With no sites, it makes a sandbox."""
+    with ExitStack() as stack:
+        pair = None if sites else Pair(stack)
+        if pair is not None:
+            sites = [Site(pair.redis[name].url, pair.kafka[name]) for name in NAMES]
+        return _Drill(stack, sites, pair, settings, say).play()
+
+
+class _Drill:
+    def __init__(
+        self,
+        stack: ExitStack,
+        sites: Sequence[Site],
+        pair: Pair | None,
+        settings: Settings,
+        say: Callable[[str], object],
+    ) -> None:
+        self._stack, self._pair, self._settings, self._say = stack, pair, settings, say
+        tenant, self._began_ns = f"drill-{secrets.token_hex(8)}", time.monotonic_ns()
+        self._script = script = Script(tenant, settings.seed, settings.size, len(sites), now_ms())
+        self._clients = [stack.enter_context(Memories(tenant, **site._asdict())) for site in sites]
+        self._watchers = [
+            Watcher(each, script, self._now_us, lambda: self._act.name) for each in self._clients
+        ]
+        self._jobs: list[Future[None]] = []
+        regions = [each.region for each in self._watchers]
+        if len({each.name for each in regions}) < max(2, len(regions)):
+            raise Refused("a drill needs two or more regions, each with a replica of its own")
+        versions = {name: version(name) for name in ("materializer", "confluent-kafka", "redis")}
+        versions["python"] = platform.python_version()
+        self._record = Record(
+            FORMAT,
+            tenant,
+            settings.seed,
+            settings.size,
+            pair is not None,
+            timestamp(now_ms()),
+            versions,
+            script.forbidden,
+            script.expected,
+            regions,
+        )
+
+    def _now_us(self) -> int:
+        return (time.monotonic_ns() - self._began_ns) // 1000
+
+    @property
+    def _act(self) -> Act:
+        return self._record.acts[-1]
+
+    def play(self) -> Record:
+        self._begin("start")
+        for client in self._clients:
+            if self._pair is not None:
+                self._await(partial(_serves, client), "the sandbox to start")
+            client.get(WORKFLOW, "any")
+            link_of(client).courier()
+        stopping, threads = Event(), self._stack.enter_context(ThreadPoolExecutor(len(self._watchers)))
+        self._stack.callback(stopping.set)
+        self._jobs = [
+            threads.submit(each.run, stopping, self._settings.events_per_s / 10) for each in self._watchers
+        ]
+        try:
+            self._play_acts()
+        except Unavailable as error:
+            self._record.stopped = f"it stopped in the act {self._act.name!r}: {error}"
+            for watcher in self._watchers:
+                with suppress(Unavailable):
+                    watcher.finish(1 / self._settings.events_per_s)
+        finally:
+            stopping.set()
+            self._clean_up()
+        self._act.to_us = self._now_us()
+        return self._record
+
+    def _play_acts(self) -> None:
+        self._play("prepare")
+        self._fault("backed up the Redis of a", lambda pair: pair.back_up("a"))
+
+        self._begin("outage")
+        self._fault("cut the mirrors", Pair.cut)
+        self._reconcile(self._send(), self._watchers[:1])
+        self._fault("stopped the worker of a", lambda pair: pair.stop("a"))
+
+        self._begin("failover")
+        self._reconcile(self._send(), self._watchers[1:2])
+
+        self._begin("failback")
+        self._fault("started the worker of a", lambda pair: pair.start("a"))
+        self._fault("restarted the mirrors, which replayed", lambda pair: pair.heal(_REPLAYED))
+        self._reconcile(self._record.sent, self._watchers)
+        self._reconcile(self._send(), self._watchers)
+        self._play("flood")
+
+        self._begin("offline replica")
+        self._fault("stopped the worker of b", lambda pair: pair.stop("b"))
+        self._reconcile(self._send(), self._watchers[:1])
+        self._fault("cut the mirrors", Pair.cut)
+        self._fault("restarted the mirrors, which replayed", lambda pair: pair.heal(_REPLAYED))
+        self._fault("started the worker of b", lambda pair: pair.start("b"))
+        self._reconcile(self._record.sent, self._watchers)
+        for each in self._watchers:
+            self._await(
+                partial(each.has_collected, self._script.forgotten),
+                f"{each.region.name} to collect the tombstones",
+            )
+        self._play("after collection")
+
+        self._begin("restore")
+        self._fault("restored the Redis of a from before the forgets", self._restore)
+        self._send()
+        self._reconcile(self._record.sent, self._watchers)
+
+        self._begin("final reads")
+        for each in self._watchers:
+            self._await(each.is_settled, f"{each.region.name} to serve")
+            each.finish(1 / self._settings.events_per_s)
+
+    def _restore(self, pair: Pair) -> None:
+        with (watcher := self._watchers[0]).lock:
+            watcher.read_trail()
+            pair.restore("a")
+            watcher.restores += 1
+            watcher.delivered -= {each.id for each in self._record.sent if each.act != "prepare"}
+
+    def _clean_up(self) -> None:
+        self._begin("clean-up")
+        with suppress(Unavailable):
+            self._clients[0].forget_tenant(retire=True)
+            for client in self._clients:
+                self._await(partial(_is_retired, client), "the drill's tenant to be forgotten")
+            self._record.is_cleaned_up = True
+        if not self._record.is_cleaned_up:
+            self._say(
+                f"not every region confirmed it; to be sure: materializer forget {self._record.tenant} --yes"
+            )
+
+    def _begin(self, name: str) -> None:
+        if self._record.acts:
+            self._act.to_us = self._now_us()
+        self._record.acts.append(Act(name, [], self._now_us()))
+        self._say(f"{self._now_us() / 1e6:5.1f}s  {name}")
+
+    def _play(self, name: str) -> None:
+        self._begin(name)
+        self._reconcile(self._send(), self._watchers)
+
+    def _fault(self, what: str, cause: Callable[[Pair], object]) -> None:
+        if self._pair is not None:
+            cause(self._pair)
+            self._act.faults.append(what)
+
+    def _send(self) -> list[Sent]:
+        """The events of this act, at no more than the rate."""
+        due, rate = (
+            [each for each in self._script.sent if each.act == self._act.name],
+            self._settings.events_per_s,
+        )
+        step = max(1, rate // _BATCHES_PER_S)
+        for first in range(0, len(due), step):
+            batch, next_at = due[first : first + step], time.monotonic()
+            for number, client in enumerate(self._clients):
+                own = [each for each in batch if each.region == number]
+                link_of(client).send([parse_event(each.event) for each in own])
+                for each in own:
+                    each.at_us = self._now_us()
+                self._record.sent += own
+            time.sleep(max(0, next_at + len(batch) / rate - time.monotonic()))
+        return due
+
+    def _reconcile(self, sent: Sequence[Sent], watchers: Sequence[Watcher]) -> None:
+        ids = {each.id for each in sent}
+        for watcher in watchers:
+            self._await(
+                partial(watcher.delivered.issuperset, ids),
+                f"{watcher.region.name} to account for every event",
+            )
+
+    def _await(self, is_done: Callable[[], bool], what: str) -> None:
+        for _ in polls(self._settings.patience_s):
+            if self._pair is not None:
+                self._pair.check()
+            for job in self._jobs:
+                if job.done():
+                    job.result()
+            with suppress(Unavailable):
+                if is_done():
+                    return
+        raise Unavailable(f"waited {self._settings.patience_s:g}s for {what}")
+
+
+def _serves(client: Memories) -> bool:
+    return bool(client.get(WORKFLOW, "any"))
+
+
+def _is_retired(client: Memories) -> bool:
+    return client.get(WORKFLOW, "any").generation is None

@@ -1,0 +1,97 @@
+"""All that a drill sent and saw. As JSON it is the evidence, so a new field needs a default.
+
+Times are microseconds since the drill began, by its own clock.
+"""
+
+from typing import Any, Final, Literal
+
+from msgspec import Struct
+
+FORMAT: Final = 1
+
+
+class Sent(Struct, omit_defaults=True):
+    event: dict[str, Any]
+    act: str
+    region: int  # Its place in `Record.regions`.
+    role: str
+    ended_by: str | None = None  # The ID of the event that makes this one invalid.
+    at_us: int = 0
+
+    @property
+    def id(self) -> str:
+        return str(self.event["event_id"])
+
+
+class Answer(Struct, frozen=True, omit_defaults=True):
+    """What a read of a memory gives."""
+
+    state: str
+    revision: int | None = None
+    content_hash: str | None = None
+
+
+class Delivery(Struct, array_like=True):
+    event_id: str
+    outcome: str
+    reason: str
+    at_us: int  # When the drill found it in the audit trail.
+    restores: int = 0  # How often the region's Redis had been restored by then.
+
+
+class Served(Struct, array_like=True):
+    """Content that a region gave out. `vector` is a hit that was ranked by this version's embedding."""
+
+    via: Literal["read", "search", "vector"]
+    key: str
+    revision: int
+    content_hash: str
+    first_us: int
+    last_us: int
+
+
+class Sample(Struct, array_like=True):
+    at_us: int
+    is_serving: bool
+    behind: int | None
+    tombstones: int | None
+    watermarks: dict[str, int]
+    lags_s: dict[str, float]
+
+
+class Region(Struct):
+    name: str
+    redis_version: str = ""
+    can_search: bool = False
+    deliveries: list[Delivery] = []
+    served: list[Served] = []
+    reads: dict[str, int] = {}  # Probes that were answered, by act; like `searches`.
+    searches: dict[str, int] = {}
+    unavailable: int = 0  # Probes that were not.
+    final: dict[str, Answer] = {}
+    digest: str | None = None  # Of the drill's tenant.
+    samples: list[Sample] = []
+
+
+class Act(Struct):
+    name: str
+    faults: list[str]  # What the drill did to the servers.
+    from_us: int
+    to_us: int = 0
+
+
+class Record(Struct):
+    format: int
+    tenant: str
+    seed: int
+    size: int
+    is_sandbox: bool
+    started_at: str
+    versions: dict[str, str]
+    forbidden: dict[str, str]  # The ID of the event that ends a content, by its hash.
+    expected: dict[str, Answer]  # By key.
+    regions: list[Region]
+    sent: list[Sent] = []
+    acts: list[Act] = []
+    stopped: str | None = None  # Why the script was not played to its end.
+    is_cleaned_up: bool = False

@@ -1,0 +1,137 @@
+"""Watches one region as an agent and an auditor would, and writes down what it sees."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from hashlib import sha256
+from itertools import cycle
+from threading import Event, Lock
+from typing import Final, Literal
+
+from materializer.client.memories import Memories, link_of
+from materializer.core import names
+from materializer.drill.record import Answer, Delivery, Region, Sample, Served
+from materializer.drill.script import WORKFLOW, Script, vector_of
+from materializer.errors import Unavailable
+from materializer.ops import status
+from materializer.store import audit, clock, keys, meta, scanning, vectors
+
+_READS_PER_STEP: Final = 20
+_SAMPLE_US: Final = 500_000
+_SAME_VECTOR: Final = 0.9999
+
+
+class Watcher:
+    """The trail and the probes take turns, so the record has their true order."""
+
+    def __init__(
+        self, memories: Memories, script: Script, now_us: Callable[[], int], act: Callable[[], str]
+    ) -> None:
+        self._memories, self._connection = memories, link_of(memories).connection
+        self._now_us, self._act = now_us, act
+        version = str(self._connection.info("server")["redis_version"])
+        self.region = Region(
+            meta.load(self._connection).replica, version, vectors.is_supported(self._connection)
+        )
+        self.delivered: set[str] = set()
+        self.lock = Lock()
+        self.restores = 0
+        self._cursor = str(clock.now(self._connection) - 1)
+        self._served: dict[tuple[str, str, int, str], Served] = {}
+        self._keys = random.Random(0).sample(list(script.expected), len(script.expected))
+        writes = [
+            each.event for each in script.sent if each.event["kind"] == "write" and "embedding" in each.event
+        ]
+        self._dead = {
+            each["content_hash"]: (each["memory_key"], each["revision"])
+            for each in writes
+            if each["content_hash"] in script.forbidden
+        }
+        self._next_key, self._next_dead = cycle(self._keys).__next__, cycle(self._dead).__next__
+
+    def run(self, stopping: Event, probes_per_s: float) -> None:
+        while not stopping.wait((_READS_PER_STEP + 1) / probes_per_s):
+            with self.lock:
+                self._sample()
+                try:
+                    self.read_trail()
+                    for _ in range(_READS_PER_STEP):
+                        self._read(self._next_key())
+                    self._search(self._next_dead())
+                except Unavailable:
+                    self.region.unavailable += 1
+
+    def read_trail(self) -> None:
+        for entry_id, deliveries in audit.since(self._connection, self._cursor):
+            self._cursor, at_us = entry_id, self._now_us()
+            for each in deliveries:
+                if each.tenant_id == self._memories.tenant and each.event_id:
+                    self.region.deliveries.append(
+                        Delivery(each.event_id, each.outcome, each.reason, at_us, self.restores)
+                    )
+                    self.delivered.add(each.event_id)
+
+    def finish(self, pause_s: float) -> None:
+        """Read every memory and search for everything dead. Raises Unavailable."""
+        with self.lock:
+            for key in self._keys:
+                self.region.final[key] = self._read(key)
+                time.sleep(pause_s)
+            for content_hash in self._dead:
+                self._search(content_hash)
+                time.sleep(pause_s)
+            self.region.digest = scanning.tenant_digest(self._connection, names.id_of(self._memories.tenant))
+
+    def is_settled(self) -> bool:
+        """Whether it serves, and has no cascade of the drill's tenant."""
+        tenant = names.id_of(self._memories.tenant)
+        has_lease, is_busy = self._connection.pipeline(
+            [("EXISTS", keys.LEASE), ("EXISTS", keys.agenda_stamp(tenant))]
+        )
+        return bool(has_lease and not is_busy)
+
+    def has_collected(self, forgotten: list[str]) -> bool:
+        ids = [names.id_of(self._memories.tenant, WORKFLOW, key) for key in forgotten]
+        ledger = scanning.roots(self._connection, ids)
+        return not any(ledger.memory(id_).has_tombstone for id_ in ids)
+
+    def _read(self, key: str) -> Answer:
+        read = self._memories.get(WORKFLOW, key)
+        self._count(self.region.reads)
+        if read.content is not None:
+            self._note("read", key, read.revision or 0, read.content_hash or "")
+        return Answer(read.state, read.revision, read.content_hash)
+
+    def _search(self, dead_hash: str) -> None:
+        if self.region.can_search:
+            hits = self._memories.search(vector_of(dead_hash), k=3)
+            self._count(self.region.searches)
+            for hit in hits:
+                self._note("search", hit.memory_key, hit.revision, sha256(hit.content.encode()).hexdigest())
+                if hit.score > _SAME_VECTOR:
+                    self._note("vector", *self._dead[dead_hash], dead_hash)
+
+    def _count(self, by_act: dict[str, int]) -> None:
+        act = self._act()
+        by_act[act] = by_act.get(act, 0) + 1
+
+    def _note(
+        self, via: Literal["read", "search", "vector"], key: str, revision: int, content_hash: str
+    ) -> None:
+        at_us, what = self._now_us(), (via, key, revision, content_hash)
+        if what not in self._served:
+            self._served[what] = Served(*what, at_us, at_us)
+            self.region.served.append(self._served[what])
+        self._served[what].last_us = at_us
+
+    def _sample(self) -> None:
+        samples, at_us = self.region.samples, self._now_us()
+        if not samples or at_us >= samples[-1].at_us + _SAMPLE_US:
+            samples.append(Sample(at_us, False, None, None, {}, {}))
+            with suppress(Unavailable):
+                seen = status.assess(self._connection)
+                peers = seen.replicas[1:]
+                watermarks = {each.replica: each.watermark for each in peers if each.watermark}
+                lags = {each.replica: each.our_lag_s for each in peers if each.our_lag_s is not None}
+                samples[-1] = Sample(at_us, seen.is_serving, seen.behind, seen.tombstones, watermarks, lags)

@@ -1,0 +1,18 @@
+"""A worker as a child process. It stops when its stdin closes, so it never outlives its parent."""
+
+import sys
+from threading import Thread
+
+import structlog
+from msgspec import json
+
+from materializer.replica.settings import WorkerSettings
+from materializer.replica.worker import Worker
+from materializer.store.connection import Connection
+
+if __name__ == "__main__":
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    url, settings = json.decode(sys.stdin.readline(), type=tuple[str, WorkerSettings])
+    (listener := Thread(target=sys.stdin.read, daemon=True)).start()
+    with Connection(url) as connection:
+        Worker(settings, connection).run(lambda: not listener.is_alive())
