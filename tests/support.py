@@ -125,7 +125,10 @@ def all_bytes(url, without=()):
         keys = sorted(key for key in connection.call("KEYS", "*") if key not in without)
         kinds = connection.pipeline([("TYPE", key) for key in keys])
         reads = [(commands[kind][0], key, *commands[kind][1:]) for key, kind in zip(keys, kinds, strict=True)]
-        return b"\n".join(_flatten([keys, connection.pipeline(reads)]))
+        replies = zip(kinds, connection.pipeline(reads), strict=True)
+        return b"\n".join(
+            _flatten([keys, [sorted(each) if kind == b"vectorset" else each for kind, each in replies]])
+        )
 
 
 def _flatten(reply):

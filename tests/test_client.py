@@ -147,6 +147,17 @@ def test_a_forgotten_name_needs_recreate_and_no_retry_brings_its_content_back(me
         memories.write("w", "k", "new", recreate=True)
 
 
+def test_the_retry_that_an_error_offers_brings_no_forgotten_content_back(serving, memories):
+    with serving.client(memories.tenant, timeout=timedelta(0)) as hasty:
+        operation_id = hasty.write("w", "k", "secret", wait=False).operation_id
+    memories.forget("w", "k")
+    with pytest.raises(Forgotten):
+        memories.write("w", "k", "secret", operation_id=operation_id, recreate=True)
+    memories.write("w", "other", "wrong", operation_id="job")
+    with pytest.raises(WriteRefused, match="corrected nothing"):
+        memories.correct("w", "other", "right", operation_id="job")
+
+
 def test_a_writer_that_could_not_send_holds_others_up_only_for_a_while(serving, memories):
     with socket.socket() as closed, pytest.raises(Unavailable, match="operation ID 'op' is safe"):
         closed.bind(("127.0.0.1", 0))
@@ -235,6 +246,17 @@ def test_bad_input_is_refused_with_its_cause_and_without_its_content(serving, me
             WithheldSource,
             "current",
         ),
+        (lambda: memories.write("w", "k", "text", embedding=["private"]), BadArgument, "numbers"),
+        (lambda: memories.write("w", "k", "private", expected_revision="0"), BadArgument, "whole number"),
+        (lambda: memories.write("w", "k", "private", lifetime=60), BadArgument, "timedelta"),
+        (lambda: memories.write("w", "k", "private", sources=other), BadArgument, "list"),
+        (lambda: memories.write("w", "k", "text", sources=["private"]), BadArgument, "no version"),
+        (lambda: memories.get("w", None), BadArgument, "key"),
+        (lambda: memories.list("\ud800"), BadArgument, "valid text"),
+        (lambda: memories.invalidate("w", "k", 2), BadArgument, "list"),
+        (lambda: memories.import_records(["private"]), BadRecord, "record 1"),
+        (lambda: memories.filter_current([{"private": 1}]), BadArgument, "Versioned"),
+        (lambda: Version("t", "w", "k" * 2000, 1, 1), BadArgument, "characters"),
         (lambda: memories.forget("w", None), BadArgument, "None"),
         (lambda: Memories("t", redis=serving.url).write("w", "k", "private"), Refused, "only read"),
         (lambda: serving.client(topic="unread").write("w", "k", "private"), Refused, "does not read"),
@@ -297,6 +319,8 @@ def test_advancing_an_epoch_fences_the_writers_of_the_other_region(both):
         for fenced in (at_a, pinned):
             with pytest.raises(FencedEpoch):
                 fenced.write("w", "new", "text")
+            with pytest.raises(FencedEpoch):
+                fenced.import_records([{"workflow_id": "w", "memory_key": "new", "content": "text"}])
         at_a.forget("w", "secret")
         assert both.a.cli("epoch", "advance", "--to", "0", "--reason", "back").returncode == 2
         assert both.a.cli("epoch", "advance", "--to", "1", "--reason", "write in both").returncode == 0

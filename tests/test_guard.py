@@ -94,3 +94,22 @@ def test_a_guard_withholds_what_it_cannot_check_and_purges_what_was_corrected(st
     assert not guard.allows(kept.version)
     with pytest.raises(Unavailable):
         guard.recheck()
+
+
+def test_a_guard_that_cannot_report_still_purges_through_an_untracked_note(serving, memories):
+    purged, root = [], memories.write("w", "root", "secret")
+    guard = Guard(Memories(memories.tenant, redis=serving.url), purged.append)
+    first = note(memories, "first", root)
+    second, other = note(memories, "second", first.version), note(memories, "other")
+    assert all(map(guard.track, (first, second, other)))
+    guard.untrack(first.version)
+    guard.recheck()
+    assert [guard.allows(each.version) for each in (first, second)] == [False, True]
+    done = guard.shadow(memories.receipt(memories.forget("w", "root").receipt_id, wait=MINUTE))
+    assert (done.reported, purged, guard.allows(other.version)) == ((), [second], True)
+
+
+def test_a_copy_expires_with_its_memory(memories):
+    memories.write("w", "k", "text", scope="session")
+    read = memories.get("w", "k")
+    assert Artifact(read).expires_at == read.expires_at > now_ms()

@@ -50,6 +50,13 @@ def test_a_dry_run_foretells_what_the_import_does(serving, memories):
     assert memories.import_records(records).sent == 0
 
 
+def test_a_later_export_undoes_no_correction(memories):
+    memories.import_records([record("k", "wrong")])
+    memories.correct("w", "k", "right")
+    report = memories.import_records([record("k", "wrong", revision=3)])
+    assert (report.sent, report.kept, memories.get("w", "k").content) == (0, 1, "right")
+
+
 def test_an_interrupted_import_resumes(memories, monkeypatch):
     records, send, sent = [record(str(n)) for n in range(limits.PAGE + 200)], Link.send, []
 

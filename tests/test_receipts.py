@@ -164,7 +164,7 @@ def test_a_receipt_names_a_member_that_was_evicted_instead_of_confirming(replica
     with replica.client() as memories:
         receipt = memories.forget("w", "k")
         assert replica.cli("members", "evict", "silent", "--reason", "gone").returncode == 0
-        assert "silent was evicted" in complete(memories, receipt).not_covered[-1]
+        assert "silent was evicted" in " ".join(complete(memories, receipt).not_covered)
 
 
 def test_a_registered_consumer_holds_receipts_and_collection_until_it_acknowledges(replica):
@@ -259,3 +259,49 @@ def test_verify_forget_takes_linear_time():
         return len(made)
 
     assert calls(4000) < 4.2 * calls(1000)
+
+
+def test_a_receipt_keeps_what_it_reached_through_a_memory_that_is_collected_first(replica):
+    replica.start()
+    replica.await_read("root", "missing")
+    with replica.client() as memories, Feed(replica.url) as feed:
+        root = memories.write("w", "root", "text")
+        memories.write("w", "last", "text", sources=[memories.write("w", "middle", "text", sources=[root])])
+        feed.register("slow")
+        first = memories.forget("w", "middle")
+        follows = wait_for(
+            lambda: [each.follows for each in replica.totals().rounds if each.follows], "a round"
+        )
+        await_beats(replica, 1)
+        feed.acknowledge("slow", feed.head())
+        wait_for(
+            lambda: replica.totals().purge.done.get(replica.name, 0) >= follows[0][replica.name], "the purge"
+        )
+        second = memories.forget("w", "root")
+        complete(memories, first)
+        wait_for(lambda: replica.totals().gauges["tombstones"] == 1, "the first to be collected")
+        feed.unregister("slow", reason="done")
+        assert (second.derived_count, complete(memories, second).derived_count) == (2, 2)
+
+
+def test_erasing_memories_that_cite_each_other_stores_none_as_derived(serving, memories):
+    count = 3 * limits.COLLECTION_STEP
+    serving.publish(
+        [write(str(n), 1, cites=[(str(n - 1), 1)][:n], tenant=memories.tenant) for n in range(count)]
+    )
+    wait_for(lambda: memories.get("w", str(count - 1)).state == "current", "the chain")
+    receipt = complete(memories, memories.forget_workflow("w", retire=False))
+    assert (len(receipt.forgotten), receipt.derived_count) == (count, 0)
+    assert not serving.connection.call("EXISTS", keys.receipt(receipt.receipt_id, "derived"))
+
+
+def test_a_receipt_says_when_the_name_was_unknown_or_is_in_use_again(both):
+    with both.a.client() as at_a, both.b.client() as at_b:
+        both.cut()
+        at_b.forget("w", "secret")
+        at_b.write("w", "secret", "written before the request", recreate=True)
+        receipt, slip = at_a.forget("w", "secret"), at_a.forget("w", "secrte")
+        both.heal()
+        assert "used again" in complete(at_a, receipt).not_covered[-1]
+        assert "spelling" in complete(at_a, slip).not_covered[-1]
+        assert "holds nothing" in both.a.cli("forget", "t", "ww", "--yes").stderr

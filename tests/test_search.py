@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import pytest
 
-from materializer import BadArgument, Memories, Refused, RevisionMismatch, Version
+from materializer import BadArgument, Memories, Refused, RevisionMismatch, Version, WriteRefused
 from materializer.core import names, provenance
 from materializer.replica import indexer, verifier
 from materializer.sandbox.programs import install_program
@@ -161,6 +161,8 @@ def test_a_worker_indexes_a_write_before_it_returns(serving, memories):
     plain = memories.write("w", "plain", "text")
     memories.index(plain, at(50))
     assert found(memories.search(at(50), k=1)) == ["plain"]
+    with pytest.raises(WriteRefused, match="already"):
+        memories.index(plain, at(10))
     memories.write("w", "plain", "other text")
     with pytest.raises(RevisionMismatch):
         memories.index(plain, at(50))

@@ -69,6 +69,8 @@ def forget(
             raise click.UsageError("Missing option '--kafka'.")
         if not yes and (key is None or sys.stdin.isatty()):
             _ask(link.connection, of, retires)
+        if forgetting.is_unknown(link.connection, of):
+            output.warn("warning: this replica holds nothing under that name; it is forgotten all the same")
         made = forgetting.forget(link, of, retires, ticket, operation_id)
         if wait:
             output.warn(f"waiting for receipt {made.receipt_id}")
@@ -143,7 +145,7 @@ def _print_receipt(found: Receipt) -> None:
     if found.completed_at:
         lines.append(("completed", timestamp(found.completed_at)))
     lines += [("tombstone", "never expires"), *[("not covered", each) for each in found.not_covered]]
-    if found.status == "partial":
+    if found.status == "partial" and receipting.UNSEEN not in found.outstanding:
         lines.append(("next", f"materializer receipt {found.receipt_id} --wait"))
     output.print_fields(lines)
 

@@ -10,9 +10,9 @@ import click
 
 from materializer.cli import options, output, values
 from materializer.cli.inputs import Input, from_files
+from materializer.client.arguments import lifetimes_ms
 from materializer.client.importing import Import
 from materializer.client.link import Link
-from materializer.client.memories import lifetimes_ms
 from materializer.errors import MaterializerError
 
 
@@ -48,7 +48,7 @@ def import_files(
                 f"{source.faults:,} of {source.count:,} records are bad, so none was sent"
             )
         progress = output.Progress("trying" if dry_run else "importing", "records")
-        report = job.run(link, dry_run, progress.show)
+        report = job.run(link, dry_run, None, progress.show)
         progress.clear()
     if as_json:
         return output.print_json(report)
@@ -56,7 +56,8 @@ def import_files(
         [
             ("records", f"{report.records:,}, of which {report.erasures:,} erasures"),
             ("would send" if dry_run else "sent", report.sent),
-            ("skipped", f"{report.skipped:,} already there, superseded or forgotten"),
+            ("skipped", f"{report.skipped - report.kept:,} already there or forgotten"),
+            ("kept", f"{report.kept:,} memories that have other content here"),
             ("would serve" if dry_run else "served", report.served),
             ("withheld", output.counts(report.withheld)),
         ]

@@ -31,7 +31,7 @@ class Page(Generic[T]):
 
 
 def check_limit(name: str, limit: int) -> None:
-    if not 1 <= limit <= limits.PAGE:
+    if type(limit) is not int or not 1 <= limit <= limits.PAGE:
         raise BadArgument(f"{name} should be from 1 to {limits.PAGE}")
 
 
@@ -98,7 +98,7 @@ def _pack(place: bytes) -> str:
 
 
 def _unpack(cursor: str | None) -> bytes:
-    with suppress(ValueError):
+    with suppress(ValueError, TypeError):
         if cursor is None or _pack(urlsafe_b64decode(cursor[1:])) == cursor:
             return urlsafe_b64decode((cursor or "")[1:])
     raise BadArgument("cursor should be one that an earlier page gave")

@@ -110,6 +110,13 @@ def _existing(connection: Connection, of: tuple[str, ...]) -> Iterator[dict[tupl
         }
 
 
+def is_unknown(connection: Connection, of: tuple[str, ...]) -> bool:
+    """Whether the name may be a slip."""
+    ledger = scanning.roots(connection, [id_ := names.id_of(*of)])
+    is_held = ledger.memory(id_).generations if len(of) == 3 else any(_existing(connection, of))
+    return not (is_held or ledger.forgotten_through(id_))
+
+
 def preview(connection: Connection, of: tuple[str, ...]) -> Closure:
     id_ = _id_of(of)
     read = reader.checked(connection, [id_], lambda ledger, _: reads.read_id(ledger, id_))

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from datetime import timedelta
 from functools import partial
 from threading import Event, RLock, Thread
@@ -12,9 +12,8 @@ from typing import Self
 import structlog
 
 from materializer.client.memories import Memories, link_of
-from materializer.client.writing import name_fields
+from materializer.client.reporting import Reporter
 from materializer.core import limits, provenance, reads, shadows
-from materializer.core.events import MemoryEvent, parse_event
 from materializer.core.ledger import Ledger
 from materializer.core.names import MEMORY_BYTES
 from materializer.core.receipts import Receipt
@@ -67,7 +66,8 @@ class Guard:
         self._margin_ms = (propagation_lag + recheck_every) // timedelta(milliseconds=1)
         self._artifacts: dict[Version, Artifact] = {}
         self._allowed: set[Version] = set()
-        self._reported: set[Version] = set()
+        self._gone: set[Version] = set()  # Untracked, and kept only as a link between others.
+        self._reporter = Reporter(memories)
         self._shadows: dict[str, _Shadow] = {}
         self._due_at = time.monotonic() + self._period_s
         self._lock, self._stopping = RLock(), Event()
@@ -98,6 +98,7 @@ class Guard:
                     self._due_at = 0  # What derives from it has to be judged again.
             self._artifacts[artifact.version] = artifact
             self._allowed.discard(artifact.version)
+            self._gone.discard(artifact.version)
             with suppress(Unavailable):
                 standings = self._standings([artifact])
                 is_shadowed = any(
@@ -112,9 +113,10 @@ class Guard:
             return artifact.version in self._allowed
 
     def untrack(self, version: Versioned) -> None:
-        """For an artifact that you have dropped yourself. What derives from it is withheld from then on."""
+        """For one that you have dropped yourself. Its provenance is kept while others derive from it."""
         with self._lock:
-            self._drop(Version.of(version))
+            if (dropped := Version.of(version)) in self._artifacts:
+                self._gone.add(dropped)
 
     def allows(self, version: Versioned) -> bool:
         """False for one that is not tracked, has expired, is shadowed or could not be checked in time."""
@@ -123,14 +125,16 @@ class Guard:
             if time.monotonic() >= self._due_at:
                 with suppress(Unavailable):
                     self.recheck()
-            expires_at = self._artifacts[wanted].expires_at if wanted in self._allowed else 0
+            if wanted not in self._allowed or wanted in self._gone:
+                return False
+            expires_at = self._artifacts[wanted].expires_at
             return expires_at is None or expires_at > reader.now_ms()
 
     @property
     def shadow_set(self) -> frozenset[Version]:
         """What is tracked and withheld."""
         with self._lock:
-            return frozenset(self._artifacts.keys() - self._allowed)
+            return frozenset(self._artifacts.keys() - self._allowed - self._gone)
 
     def shadow(self, receipt: Receipt, refresh: Callable[[str], Receipt] | None = None) -> Recheck:
         """Withhold all that derives from a receipt's roots. `refresh` fetches another store's by ID."""
@@ -145,6 +149,10 @@ class Guard:
             self._allowed.clear()
             self._due_at = time.monotonic() + self._period_s
             done = [self._follow(shadow) for shadow in list(self._shadows.values())]
+            reported = self._reporter.send()
+            cited = {source for each in self._artifacts.values() for source in each.sources}
+            for version in self._gone - cited:
+                self._drop(version)
             artifacts = list(self._artifacts.values())
             standings = self._standings(artifacts)
             shadowed = {
@@ -160,49 +168,24 @@ class Guard:
                 tuple(artifact for each in done for artifact in each.released),
                 tuple(artifact for each in done for artifact in each.hard_purged),
                 purged,
-                tuple(artifact for each in done for artifact in each.reported),
+                reported,
             )
 
     def _follow(self, shadow: _Shadow) -> Recheck:
-        reported: tuple[Artifact, ...] = ()
-        is_verified = False
         with suppress(Unavailable):  # An outage must not keep a hard purge from happening.
             if shadow.receipt.status != "complete":
                 shadow.receipt = shadow.refresh(shadow.receipt.receipt_id)
                 shadow.covers = shadows.coverage(shadow.receipt)
         reached = shadows.closure(list(self._artifacts.values()), shadow.covers)
-        with suppress(Unavailable):
-            reported = self._report(reached, shadow.covers)
-            is_verified = shadow.receipt.status == "complete"
-        if is_verified:
+        self._reporter.note(reached, shadow.covers, is_open=shadow.receipt.status != "complete")
+        if shadow.receipt.status == "complete":
             released = self._purge_all(reached)
             del self._shadows[shadow.receipt.receipt_id]
-            return Recheck(released=released, reported=reported)
+            return Recheck(released=released)
         expires_at = shadow.receipt.tombstone_expires_at
         if expires_at is not None and expires_at <= reader.now_ms() + self._margin_ms:
-            return Recheck(hard_purged=self._purge_all(reached), reported=reported)
-        return Recheck(reported=reported)
-
-    def _report(self, reached: list[Artifact], covers: Callable[[Version], bool]) -> tuple[Artifact, ...]:
-        """Invalidate each that the receipt misses. An unknown one also gets lineage, to be listed by."""
-        missed = [each for each in reached if not covers(each.version) and each.version not in self._reported]
-        tainted = {each.version for each in reached}
-        events = []
-        for artifact in missed:
-            version = artifact.version
-            events.append(_event(version, "invalidate", invalidates=[version.revision]))
-            if self._memories.get(version.workflow_id, version.memory_key).state == "missing":
-                sources = [
-                    {name: value for name, value in asdict(each).items() if name != "tenant_id"}
-                    for each in artifact.sources
-                    if each in tainted or covers(each)
-                ]
-                fields = {"revision": version.revision, "sources": sources[: limits.SOURCES]}
-                events.append(_event(version, "write", content="", baseline=True, **fields))
-        if events:
-            self._link.send(events)
-        self._reported.update(each.version for each in missed)
-        return tuple(missed)
+            return Recheck(hard_purged=self._purge_all(reached))
+        return Recheck()
 
     def _standings(self, artifacts: Iterable[Artifact]) -> dict[Version, int]:
         versions = list({each for artifact in artifacts for each in (artifact.version, *artifact.sources)})
@@ -214,16 +197,18 @@ class Guard:
         return found
 
     def _purge_all(self, artifacts: list[Artifact]) -> tuple[Artifact, ...]:
-        for artifact in artifacts:
+        held = tuple(each for each in artifacts if each.version not in self._gone)
+        for artifact in held:
             self._purge(artifact)
         for artifact in artifacts:  # Only now, so that a purge that fails leaves the provenance whole.
             self._drop(artifact.version)
-        return tuple(artifacts)
+        return held
 
     def _drop(self, version: Version) -> None:
         self._artifacts.pop(version, None)
         self._allowed.discard(version)
-        self._reported.discard(version)
+        self._gone.discard(version)
+        self._reporter.let_go(version)
 
     def _keep_checking(self) -> None:
         while not self._stopping.wait(self._period_s):
@@ -236,11 +221,3 @@ class Guard:
 def _judge(versions: list[Version], ledger: Ledger, _: View) -> dict[Version, int]:
     provenance.prefetch(ledger, nodes := [node_of(each) for each in versions])
     return {each: reads.standing_as_source(ledger, node) for each, node in zip(versions, nodes, strict=True)}
-
-
-def _event(version: Version, kind: str, **fields: object) -> MemoryEvent:
-    of = name_fields((version.tenant_id, version.workflow_id, version.memory_key))
-    operation_id = f"report:{version.revision}"
-    return parse_event(
-        {"kind": kind, **of, "generation": version.generation, "operation_id": operation_id, **fields}
-    )

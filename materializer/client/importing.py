@@ -12,6 +12,7 @@ from itertools import chain
 from typing import Any, Final
 
 from materializer.client.link import Link, polls
+from materializer.client.writing import choose_epoch
 from materializer.core import authoring, cascade, heads, intake, limits, names, reads
 from materializer.core.events import MemoryEvent
 from materializer.core.ledger import Ledger
@@ -20,7 +21,7 @@ from materializer.core.names import Id
 from materializer.errors import BadRecord, Unavailable
 from materializer.log.publishing import Spool
 from materializer.log.spelling import event_from
-from materializer.store import reader
+from materializer.store import epochs, reader
 from materializer.store.view import LooseView, View
 
 _ALL_STEPS: Final = 10**12
@@ -33,6 +34,7 @@ class ImportReport:
     erasures: int  # Forgets and invalidations among the records.
     sent: int  # In a dry run, how many would be.
     skipped: int  # The replica has them already, or something later, or has forgotten the memory.
+    kept: int  # Of those: the memory has been written otherwise, and an import replaces nothing.
     served: int  # Memories of the import that read as `current` afterwards.
     withheld: dict[str, int]  # The others, by the state that they read as.
     is_dry_run: bool
@@ -84,16 +86,27 @@ class Import:
                 fields.setdefault("expires_at", self._now_ms + lifetime_ms)
 
     def run(
-        self, link: Link, dry_run: bool, on_progress: Callable[[int, float], object] = lambda *_: None
+        self,
+        link: Link,
+        dry_run: bool,
+        writer_epoch: int | None,
+        on_progress: Callable[[int, float], object] = lambda *_: None,
     ) -> ImportReport:
         connection, total = link.connection, self._erasures.count + self._writes.count
         ids = list(dict.fromkeys(node[: names.MEMORY_BYTES] for node in self._contents))
         reader.checked(connection, [], lambda *_: None)
         trial = Ledger(LooseView(connection), reader.now_ms(), _ALL_STEPS) if dry_run else None
-        done = sent = 0
+        done = sent = kept = 0
         for batch in chain(_batches(self._erasures.events()), _batches(self._writes.events())):
+            size = len(batch)
+            if batch[0].kind == "write":
+                epoch = choose_epoch(epochs.parse(connection.call(*epochs.LOAD)), writer_epoch)
+                batch = reader.checked(connection, list(map(_id_of, batch)), partial(self._unclaimed, batch))
+                kept += size - len(batch)
+                for event in batch:
+                    event.writer_epoch = max(event.writer_epoch, epoch)
             sent += _try_out(trial, batch) if trial else _send(link, batch)
-            on_progress(done := done + len(batch), done / total)
+            on_progress(done := done + size, done / total)
         if trial:
             states = _tried_states(trial, ids)
         else:
@@ -103,8 +116,28 @@ class Import:
                 states += reader.checked(connection, page, partial(_states, page))
         served = states.pop("current", 0)
         return ImportReport(
-            total, self._erasures.count, sent, total - sent, served, dict(sorted(states.items())), dry_run
+            total,
+            self._erasures.count,
+            sent,
+            total - sent,
+            kept,
+            served,
+            dict(sorted(states.items())),
+            dry_run,
         )
+
+    def _unclaimed(self, writes: list[MemoryEvent], ledger: Ledger, _: View) -> list[MemoryEvent]:
+        """Those whose memory has only heads that this import brings, so that it undoes no correction."""
+
+        def is_claimed(id_: Id, generation: int) -> bool:
+            lineage = ledger.lineage(id_, generation) if generation > ledger.forgotten_through(id_) else None
+            return lineage is not None and any(
+                self._contents.get(lineage.node(revision)) != content_hash[:16]
+                for revision, content_hash in lineage.state.heads
+            )
+
+        ledger.prefetch(map(_id_of, writes))
+        return [each for each in writes if not is_claimed(_id_of(each), each.generation or 1)]
 
 
 def _id_of(event: MemoryEvent) -> Id:

@@ -1,14 +1,12 @@
 """The client. It checks arguments and fills in defaults; the modules beside it do the work."""
 
-import secrets
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing
 from copy import copy
 from datetime import timedelta
-from types import MappingProxyType
-from typing import Any, Final, Self, TypeVar, cast
+from typing import Any, Self, TypeVar, cast
 
-from materializer.client import browsing, forgetting, receipting, searching, writing
+from materializer.client import arguments, browsing, forgetting, receipting, searching, writing
 from materializer.client.browsing import Page
 from materializer.client.importing import Import, ImportReport
 from materializer.client.link import TIMEOUT_S, Link
@@ -24,10 +22,6 @@ from materializer.errors import BadArgument, BadRecord
 from materializer.store import reader
 
 H = TypeVar("H")
-
-LIFETIMES: Final[Mapping[str, timedelta | None]] = MappingProxyType(
-    {"session": timedelta(hours=24), "episodic": timedelta(days=90)}
-)
 
 
 class Memories:
@@ -47,16 +41,16 @@ class Memories:
         kafka: str | None = None,
         topic: str | None = None,
         writer_epoch: int | None = None,
-        lifetimes: Mapping[str, timedelta | None] = LIFETIMES,
+        lifetimes: Mapping[str, timedelta | None] = arguments.LIFETIMES,
         embed: Callable[[str], Iterable[float]] | None = None,
         max_peer_lag: timedelta | None = None,
         timeout: timedelta = timedelta(seconds=TIMEOUT_S),
     ) -> None:
-        self._tenant = _tenant(tenant)
-        self._lifetimes_ms = lifetimes_ms(lifetimes)
-        self._writer_epoch, self._embed = writer_epoch, embed
-        self._lag_ms = None if max_peer_lag is None else max_peer_lag // timedelta(milliseconds=1)
-        self._link = Link(redis, kafka, topic, timeout.total_seconds())
+        self._tenant = arguments.name("tenant", tenant)
+        self._lifetimes_ms = arguments.lifetimes_ms(lifetimes)
+        self._writer_epoch, self._embed = arguments.number("writer_epoch", writer_epoch), embed
+        self._lag_ms = None if max_peer_lag is None else arguments.milliseconds("max_peer_lag", max_peer_lag)
+        self._link = Link(redis, kafka, topic, arguments.milliseconds("timeout", timeout) / 1000)
         self._connection = self._link.connection
 
     def __enter__(self) -> Self:
@@ -76,12 +70,15 @@ class Memories:
     def for_tenant(self, tenant: str) -> Self:
         """A client of another tenant, with the same settings and connections."""
         other = copy(self)
-        other._tenant = _tenant(tenant)
+        other._tenant = arguments.name("tenant", tenant)
         return other
 
     def get(self, workflow: str, key: str) -> Read:
         """Only the state `current` has content. Raises Unavailable if the replica may not serve."""
-        return reader.read(self._connection, self._tenant, workflow, key, self._lag_ms)
+        return reader.read(self._connection, *self._names(workflow, key), self._lag_ms)
+
+    def _names(self, workflow: str, key: str) -> tuple[str, str, str]:
+        return self._tenant, arguments.name("workflow", workflow), arguments.name("key", key)
 
     def list(
         self,
@@ -93,19 +90,20 @@ class Memories:
         cursor: str | None = None,
     ) -> Page[Read]:
         """In order of name. `prefix` is of the key or, without a workflow, of the workflow."""
-        start = names.listing_of(prefix) if workflow is None else names.listing_of(workflow, prefix)
+        given = [prefix] if workflow is None else [workflow, prefix]
+        start = names.listing_of(*[arguments.text("workflow or prefix", each) for each in given])
         return browsing.list_page(self._connection, self._tenant, start, state, limit, cursor, self._lag_ms)
 
     def history(
         self, workflow: str, key: str, *, limit: int = 100, cursor: str | None = None
     ) -> Page[HistoryEntry]:
         """The versions of the live generation, newest first."""
-        id_ = names.id_of(self._tenant, workflow, key)
+        id_ = names.id_of(*self._names(workflow, key))
         return browsing.history_page(self._connection, id_, limit, cursor, self._lag_ms)
 
     def heads(self, workflow: str, key: str) -> tuple[HistoryEntry, ...]:
         """What `resolve` chooses among. Each has its content, unless that is withheld for another reason."""
-        id_ = names.id_of(self._tenant, workflow, key)
+        id_ = names.id_of(*self._names(workflow, key))
         return reader.checked(
             self._connection, [id_], lambda ledger, _: tuple(history.heads(ledger, id_)), self._lag_ms
         )
@@ -228,16 +226,18 @@ class Memories:
         wait: bool,
         **choices: Any,
     ) -> Written:
+        for expectation in ("expected_revision", "expected_generation"):
+            arguments.number(expectation, choices.get(expectation))
         if embedding is None and content is not None and self._embed is not None:
             embedding = self._embed(content)
         intent = Intent(
             (self._tenant, workflow, key),
-            _operation(operation_id),
+            arguments.operation(operation_id),
             content,
-            [Version.of(each) for each in sources],
-            lifetime_ms=_lifetime_ms(lifetime),
+            arguments.versions("sources", sources),
+            lifetime_ms=arguments.lifetime_ms(lifetime),
             lifetimes_ms=self._lifetimes_ms,
-            embedding=None if embedding is None else [*map(float, embedding)] or None,
+            embedding=None if embedding is None else arguments.vector(embedding) or None,
             writer_epoch=self._writer_epoch or 0,
             is_epoch_fixed=self._writer_epoch is not None,
             evidence={"emitted_at": reader.now_ms()},
@@ -259,16 +259,30 @@ class Memories:
         wait: bool = True,
     ) -> tuple[int, ...]:
         """Declare revisions wrong for good, by default those of the heads. Returns which."""
-        wrong = None if revisions is None else tuple(revisions)
+        wrong = (
+            None
+            if revisions is None
+            else [
+                arguments.number("a revision", each) or 0
+                for each in arguments.several("revisions", revisions)
+            ]
+        )
         return writing.invalidate(
-            self._link, (self._tenant, workflow, key), wrong, expected_generation, _operation(None), wait
+            self._link,
+            (self._tenant, workflow, key),
+            wrong,
+            expected_generation,
+            arguments.operation(None),
+            wait,
         )
 
     def index(self, version: Versioned, embedding: Iterable[float], *, wait: bool = True) -> None:
         """Give a vector to a revision that was written without one."""
         if version.tenant_id != self._tenant:
             raise BadArgument("the version belongs to another tenant")
-        writing.index(self._link, Version.of(version), [*map(float, embedding)], _operation(None), wait)
+        writing.index(
+            self._link, Version.of(version), arguments.vector(embedding), arguments.operation(None), wait
+        )
 
     def search(
         self,
@@ -285,10 +299,9 @@ class Memories:
             if self._embed is None:
                 raise BadArgument("a query in words needs a client with an embed function; or give a vector")
             query = self._embed(query)
-        vector = [*map(float, query)]
-        return searching.search(
-            self._connection, self._tenant, vector, k, workflow_prefix, scope, where, self._lag_ms
-        )
+        vector, prefix = arguments.vector(query), arguments.text("workflow_prefix", workflow_prefix)
+        scope = None if scope is None else arguments.text("scope", scope)
+        return searching.search(self._connection, self._tenant, vector, k, prefix, scope, where, self._lag_ms)
 
     def filter_current(
         self, hits: Iterable[H], *, key: Callable[[H], Versioned] | None = None
@@ -297,13 +310,19 @@ class Memories:
 
         A hit, or what `key` makes of it, is `Versioned`. If it has a `content_hash`, that must match too.
         """
-        stamped = [(hit, key(hit) if key else cast(Versioned, hit)) for hit in hits]
+        stamped = [
+            (hit, key(hit) if key else cast(Versioned, hit)) for hit in arguments.several("hits", hits)
+        ]
+        if not all(hasattr(each, "tenant_id") and hasattr(each, "revision") for _, each in stamped):
+            raise BadArgument("a hit should be Versioned; `key` can make a Version of it")
         own = [
             (hit, each)
             for hit, each in stamped
             if each.tenant_id == self._tenant and each.revision is not None
         ]
-        stamps = [(Version.of(each), getattr(each, "content_hash", None)) for _, each in own]
+        stamps = [
+            (Version.of(each), arguments.content_hash(getattr(each, "content_hash", None))) for _, each in own
+        ]
         verdicts = searching.are_current(self._connection, stamps, self._lag_ms)
         return [hit for (hit, _), is_current in zip(own, verdicts, strict=True) if is_current]
 
@@ -347,7 +366,11 @@ class Memories:
         A complete one has no names. `with_names` adds those that the replica still has.
         """
         return receipting.follow(
-            self._connection, receipt_id, wait.total_seconds(), with_names, names.id_of(self._tenant)
+            self._connection,
+            arguments.text("a receipt ID", receipt_id),
+            arguments.milliseconds("wait", wait) / 1000,
+            with_names,
+            names.id_of(self._tenant),
         )
 
     def import_records(
@@ -355,39 +378,19 @@ class Memories:
     ) -> ImportReport:
         """Bring in existing memories and past erasures. All are checked first. Run it again to resume."""
         with closing(Import(self._lifetimes_ms, self._tenant)) as job:
-            for number, record in enumerate(records, 1):
+            for number, record in enumerate(arguments.several("records", records), 1):
                 try:
-                    job.check(dict(record))
+                    job.check(dict(record) if isinstance(record, Mapping) else None)
                 except BadRecord as fault:
                     raise BadRecord(fault.cause, f"record {number}: {fault}; nothing was sent") from None
-            return job.run(self._link, dry_run)
+            return job.run(self._link, dry_run, self._writer_epoch)
 
 
 def link_of(memories: Memories) -> Link:
     return memories._link
 
 
-def lifetimes_ms(changed: Mapping[str, timedelta | None]) -> dict[str, int | None]:
-    return {scope: _lifetime_ms(each) for scope, each in {**LIFETIMES, **changed}.items()}
-
-
-def _tenant(name: str) -> str:
-    if not isinstance(name, str) or not name:
-        raise BadArgument("tenant should be text, and not empty")
-    return name
-
-
 def _text(content: str) -> str:
     if not isinstance(content, str):
         raise BadRecord("malformed", "should be text", "content")
     return content
-
-
-def _operation(operation_id: str | None) -> str:
-    return secrets.token_hex(16) if operation_id is None else operation_id
-
-
-def _lifetime_ms(lifetime: timedelta | None) -> int | None:
-    if lifetime is not None and lifetime < timedelta(milliseconds=1):
-        raise BadArgument("a lifetime should be a millisecond or more")
-    return None if lifetime is None else lifetime // timedelta(milliseconds=1)

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Final
 
 from materializer.client.link import polls
 from materializer.core import limits, membership, names
@@ -25,6 +26,11 @@ from materializer.store import closure, meta, receipts, scanning, totals
 from materializer.store.connection import Connection
 from materializer.store.receipts import Stored
 from materializer.store.totals import Totals
+
+UNSEEN: Final = (
+    "a member was out of reach, so what only it held was not erased. "
+    "Once it is back, erase again under a new operation ID"
+)
 
 
 def follow(
@@ -85,12 +91,17 @@ def assemble(connection: Connection, receipt_id: str, with_names: bool = False) 
             for name in sorted({seen.replica, *membership.active(seen.members)})
         ]
         outstanding = list(_outstanding(seen, stored, members))
+    if stored.has_successors:
+        not_covered.append(
+            "the name has been used again, and that content is kept. If a region that had not heard of this "
+            "request wrote it, forget it too"
+        )
+    if terms and terms.was_unknown:
+        not_covered.append("this replica held nothing under that name; check its spelling")
     if terms and terms.is_repeat:
         not_covered.append("the root had been forgotten before; what derived from it then is on that receipt")
     if terms and terms.has_unseen_writes:
-        outstanding.append(
-            "a member was out of reach, so what only it held was not erased; erase again once it is back"
-        )
+        outstanding.append(UNSEEN)
     return Receipt(
         receipt_id,
         "partial" if outstanding else "complete",

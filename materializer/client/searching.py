@@ -108,7 +108,7 @@ def _hit(ledger: Ledger, id_: Id, score: float, stamp: Stamp) -> Hit | None:
 
 
 def are_current(
-    connection: Connection, stamps: Sequence[tuple[Version, str | None]], max_peer_lag_ms: int | None
+    connection: Connection, stamps: Sequence[tuple[Version, bytes | None]], max_peer_lag_ms: int | None
 ) -> list[bool]:
     """Each version comes with its content hash, if that is known."""
     ids = [names.id_of(each.tenant_id, each.workflow_id, each.memory_key) for each, _ in stamps]
@@ -119,10 +119,7 @@ def are_current(
 
     def visit(ledger: Ledger, view: View) -> list[bool]:
         return [
-            view.has_root(id_)
-            and reads.is_served(
-                ledger, id_, each.generation, each.revision, bytes.fromhex(hash_) if hash_ else None
-            )
+            view.has_root(id_) and reads.is_served(ledger, id_, each.generation, each.revision, hash_)
             for id_, (each, hash_) in zip(ids, stamps, strict=True)
         ]
 

@@ -53,8 +53,7 @@ def write(link: Link, intent: Intent, may_be_retried: bool, wait: bool) -> Writt
         event = written.event
         check_size(event)
         if reservations.reserve(connection, id_, written.stamp, event, written.fresh_ms) == "reserved":
-            if may_be_retried:
-                reservations.note_attempt(connection, id_, event)
+            reservations.note_attempt(connection, id_, event)
             try:
                 link.send([event])
             except Unavailable as error:
@@ -66,6 +65,9 @@ def write(link: Link, intent: Intent, may_be_retried: bool, wait: bool) -> Writt
         raise Unavailable("other writes of this memory kept this one waiting; nothing was sent")
     if wait:
         wait_for(link, written)
+        if not may_be_retried:
+            with suppress(Unavailable):
+                reservations.drop_attempt(connection, id_, intent.operation_id)
     return written
 
 
@@ -84,19 +86,26 @@ def _plan(
 ) -> Written | _Draft:
     lineage = reads.live_lineage(ledger, id_)
     if lineage and (ref := authoring.earlier_attempt(lineage, intent.operation_id)):
+        if intent.corrects and not lineage.revision(ref[0]).versions[ref[1]].invalidates:
+            raise WriteRefused("a write that corrected nothing has used this operation ID; choose another")
         return Written(*intent.names, lineage.generation, ref[0], ref[1].hex(), intent.operation_id, True)
     if attempt and attempt <= ledger.forgotten_through(id_):
         raise Forgotten("this operation was sent before, and the memory has been forgotten since")
-    epoch = intent.writer_epoch if intent.is_epoch_fixed else held.own
+    epoch = choose_epoch(held, intent.writer_epoch if intent.is_epoch_fixed else None)
+    event = authoring.draft(ledger, id_, replace(intent, writer_epoch=epoch))
+    return _Draft(
+        event, view.stamps[keys.ROOT + id_], lease.parse(view.preloaded(keys.LEASE) or b"").fresh_ms
+    )
+
+
+def choose_epoch(held: epochs.Epochs, given: int | None) -> int:
+    epoch = held.own if given is None else given
     if epoch < held.fencing:
         raise FencedEpoch(
             f"the right to write is in epoch {held.fencing}, and this writer has {epoch}. "
             "`materializer epoch advance` brings it to this region"
         )
-    event = authoring.draft(ledger, id_, replace(intent, writer_epoch=epoch))
-    return _Draft(
-        event, view.stamps[keys.ROOT + id_], lease.parse(view.preloaded(keys.LEASE) or b"").fresh_ms
-    )
+    return epoch
 
 
 def wait_for(link: Link, written: Written) -> None:
@@ -164,6 +173,8 @@ def index(link: Link, version: Version, embedding: list[float], operation_id: st
     event = parse_event(
         {"kind": "index", **name_fields(of), "operation_id": operation_id, "embedding": embedding, **fields}
     )
+    if reader.checked(link.connection, [id_], lambda ledger, _: authoring.is_in_effect(ledger, id_, event)):
+        raise WriteRefused("that revision has an embedding already; write a new revision to change it")
     link.send([event])
     if wait and not _await(link, id_, lambda ledger, _: authoring.is_in_effect(ledger, id_, event)):
         raise Unavailable("the embedding is in Kafka and is not applied yet")

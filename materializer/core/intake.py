@@ -102,7 +102,8 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
 
 def _forget(ledger: Ledger, event: MemoryEvent, id_: Id, forgotten_through: int) -> Verdict:
     through = event.generation if event.generation and event.memory_key is not None else FOREVER
-    if request := receipts.request_in(event, id_, through, forgotten_through > 0):
+    was_unknown = event.memory_key is not None and not (forgotten_through or ledger.memory(id_).generations)
+    if request := receipts.request_in(event, id_, through, forgotten_through > 0, was_unknown):
         ledger.changes.requests.append(request)
         ledger.changes.held.append(Held(id_, through, receipt=request.receipt_id))
     if through <= forgotten_through:

@@ -45,6 +45,7 @@ class Terms(Struct):
     requested_at_ms: int | None
     is_repeat: bool  # The root had been forgotten before.
     has_unseen_writes: bool
+    was_unknown: bool = False  # This replica held nothing of the memory.
 
 
 class Request(Struct):
@@ -56,7 +57,9 @@ class Request(Struct):
     terms: Terms | None
 
 
-def request_in(event: MemoryEvent, id_: Id, through: int, is_repeat: bool) -> Request | None:
+def request_in(
+    event: MemoryEvent, id_: Id, through: int, is_repeat: bool, was_unknown: bool
+) -> Request | None:
     if not (found := _OPERATION.fullmatch(event.operation_id)):
         return None
     receipt_id, is_part, count, kind, unseen = found.groups()
@@ -65,6 +68,7 @@ def request_in(event: MemoryEvent, id_: Id, through: int, is_repeat: bool) -> Re
     terms = Terms(
         root, is_retired, int(count or 1), event.checkpoint_id, event.emitted_at, is_repeat, bool(unseen)
     )
+    terms.was_unknown = was_unknown and kind is None
     return Request(receipt_id, id_, through, None if is_part else terms)
 
 

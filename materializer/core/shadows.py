@@ -18,14 +18,16 @@ class Artifact:
 
     version: Version
     sources: tuple[Version, ...]
-    expires_at: int | None  # Epoch milliseconds. None is never.
+    expires_at: int | None  # Epoch milliseconds; by default that of a read or a hit. None is never.
 
     def __init__(
         self, version: Versioned, sources: Iterable[Versioned] = (), expires_at: int | None = None
     ) -> None:
         object.__setattr__(self, "version", Version.of(version))
         object.__setattr__(self, "sources", tuple(map(Version.of, sources)))
-        object.__setattr__(self, "expires_at", expires_at)
+        object.__setattr__(
+            self, "expires_at", getattr(version, "expires_at", None) if expires_at is None else expires_at
+        )
 
 
 def coverage(receipt: Receipt) -> Callable[[Version], bool]:

@@ -1,12 +1,15 @@
 """How callers name one revision of a memory."""
 
+import re
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Final, Protocol
 
-from materializer.core import names
+from materializer.core import limits, names
 from materializer.core.events import LONG_MAX
 from materializer.core.names import Node
 from materializer.errors import BadArgument, WithheldSource
+
+_NAME: Final = re.compile(f"[^\ud800-\udfff]{{1,{limits.NAME_CHARACTERS}}}")
 
 
 class Versioned(Protocol):
@@ -35,11 +38,16 @@ class Version:
     revision: int
 
     def __post_init__(self) -> None:
+        given = self.tenant_id, self.workflow_id, self.memory_key
+        if not all(isinstance(each, str) and _NAME.fullmatch(each) for each in given):
+            raise BadArgument(f"each name should be 1 to {limits.NAME_CHARACTERS} characters of valid text")
         if not all(type(each) is int and 1 <= each <= LONG_MAX for each in (self.generation, self.revision)):
             raise BadArgument("generation and revision should be whole numbers from 1 to 2**63 - 1")
 
     @classmethod
     def of(cls, item: Versioned) -> "Version":
+        if not all(hasattr(item, name) for name in cls.__dataclass_fields__):
+            raise BadArgument(f"a {type(item).__name__} names no version; make a Version of it")
         if item.generation is None or item.revision is None:
             raise WithheldSource("a read that is not current names no revision")
         return cls(item.tenant_id, item.workflow_id, item.memory_key, item.generation, item.revision)

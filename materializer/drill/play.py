@@ -133,6 +133,7 @@ class _Drill:
         self._fault("started the worker of a", lambda pair: pair.start("a"))
         self._fault("restarted the mirrors, which replayed", lambda pair: pair.heal(_REPLAYED))
         self._reconcile(self._record.sent, self._watchers)
+        self._await_service()
         self._reconcile(self._send(), self._watchers)
         self._play("flood")
 
@@ -148,6 +149,7 @@ class _Drill:
                 partial(each.has_collected, self._script.forgotten),
                 f"{each.region.name} to collect the tombstones",
             )
+        self._await_service()
         self._play("after collection")
 
         self._begin("restore")
@@ -156,9 +158,14 @@ class _Drill:
         self._reconcile(self._record.sent, self._watchers)
 
         self._begin("final reads")
+        self._await_service()
+        for each in self._watchers:
+            each.finish(1 / self._settings.events_per_s)
+
+    def _await_service(self) -> None:
+        """A region that is catching up refuses every probe, which would prove nothing."""
         for each in self._watchers:
             self._await(each.is_settled, f"{each.region.name} to serve")
-            each.finish(1 / self._settings.events_per_s)
 
     def _restore(self, pair: Pair) -> None:
         with (watcher := self._watchers[0]).lock:

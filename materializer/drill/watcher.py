@@ -86,10 +86,10 @@ class Watcher:
     def is_settled(self) -> bool:
         """Whether it serves, and has no cascade of the drill's tenant."""
         tenant = names.id_of(self._memories.tenant)
-        has_lease, is_busy = self._connection.pipeline(
-            [("EXISTS", keys.LEASE), ("EXISTS", keys.agenda_stamp(tenant))]
+        has_lease, is_returning, is_busy = self._connection.pipeline(
+            ("EXISTS", key) for key in (keys.LEASE, keys.COMEBACK, keys.agenda_stamp(tenant))
         )
-        return bool(has_lease and not is_busy)
+        return bool(has_lease and not (is_returning or is_busy))
 
     def has_collected(self, forgotten: list[str]) -> bool:
         ids = [names.id_of(self._memories.tenant, WORKFLOW, key) for key in forgotten]

@@ -11,7 +11,7 @@ from materializer.core.ledger import Ledger
 from materializer.core.records import Held
 from materializer.core.stability import Round
 from materializer.log.outbox import Outbox
-from materializer.replica.attesting import attest
+from materializer.replica.attesting import attest, note_so_far
 from materializer.replica.tenure import Tenure
 from materializer.store import clock, held, keys, totals
 from materializer.store.commit import Commit
@@ -31,6 +31,7 @@ class Collector:
         self._applier, self._lead = tenure.applier, tenure.lead
         self._attesting: Iterator[list[Command]] = iter(())
         self._step_size = limits.COLLECTION_STEP
+        self._noted = self._noted_for = ""  # How far closures have been noted, and before which collection.
 
     def step(self) -> bool:
         """Returns whether more may be ready at once."""
@@ -52,6 +53,8 @@ class Collector:
                 found = held.oldest(self._connection, stable[-1].last_record, self._step_size)
                 if self._begin_attesting(seen, stable[-1], [record for _, record in found]):
                     return True
+                if found and newest and self._begin_noting(found[0][0].id, newest):
+                    return True
                 ledger = Ledger(view, now_ms(), limits.CASCADE_STEP)
                 if not self._collect(ledger, seen, [record for _, record in found]):
                     return False
@@ -72,6 +75,13 @@ class Collector:
         evicted = [name for name, member in seen.members.items() if member.evicted]
         due = [each for each in records if each.receipt and not _needs_relay(seen, each)]
         self._attesting = attest(self._connection, due, Proof(seen.now_ms, round_.acknowledged, evicted))
+        return self._attest()
+
+    def _begin_noting(self, first: str, newest: str) -> bool:
+        """Only once for each step of collection, which a steady stream of forgets would otherwise starve."""
+        if first != self._noted_for:
+            self._attesting = note_so_far(self._connection, self._noted, newest)
+            self._noted, self._noted_for = newest, first
         return self._attest()
 
     def _attest(self) -> bool:

@@ -1,4 +1,4 @@
-"""Applies events from files or from Kafka's history to a scratch store, through the same rules and commits."""
+"""Applies files or Kafka's history to a scratch store, through the same rules and commits."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeAlias

@@ -7,7 +7,7 @@ from materializer.core import limits, names
 from materializer.core.ledger import Ledger
 from materializer.core.names import MEMORY_BYTES, NODE_BYTES, TENANT_BYTES, Id, Node
 from materializer.core.records import FOREVER
-from materializer.store import keys, scanning
+from materializer.store import keys, receipts, scanning
 from materializer.store.connection import Connection
 from materializer.store.view import Stale
 
@@ -25,8 +25,13 @@ def within(roots: Iterable[tuple[Id, int]]) -> Callable[[Node], bool]:
     return is_within
 
 
-def walk(connection: Connection, roots: list[tuple[Id, int]]) -> Iterator[dict[Node, str | None]]:
-    """Each derived revision with its memory's scope, in pages that take a bounded time and can be empty."""
+def walk(
+    connection: Connection, roots: list[tuple[Id, int]], receipt_id: str = ""
+) -> Iterator[dict[Node, str | None]]:
+    """Each derived revision with its memory's scope, in pages that take a bounded time and can be empty.
+
+    It stops at the other roots of the receipt, which have walks of their own.
+    """
     is_root, seen = within(roots), set[Node]()
     # Sources lie within a tenant, so nothing outside one derives from it.
     left = [
@@ -42,6 +47,11 @@ def walk(connection: Connection, roots: list[tuple[Id, int]]) -> Iterator[dict[N
             steps -= 4 + len(nodes)
             new = [node for node in dict.fromkeys(nodes) if node not in seen and not is_root(node)]
             seen.update(new)
+            if receipt_id:
+                are_roots = receipts.are_roots(
+                    connection, receipt_id, [names.split_node(node)[:2] for node in new]
+                )
+                new = [node for node, is_another in zip(new, are_roots, strict=True) if not is_another]
             for node, (scope, start) in zip(new, _describe(connection, new), strict=True):
                 page[node] = scope
                 left.append((start, names.past(node)))

@@ -25,8 +25,8 @@ def newest(connection: Connection) -> str | None:
     )
 
 
-def oldest(connection: Connection, through: str, limit: int) -> list[tuple[Entry, Held]]:
-    reply = connection.call("XRANGE", keys.HELD, "-", through, "COUNT", limit)
+def oldest(connection: Connection, through: str, limit: int, after: str = "") -> list[tuple[Entry, Held]]:
+    reply = connection.call("XRANGE", keys.HELD, f"({after}" if after else "-", through, "COUNT", limit)
     return [(Entry(id_.decode(), packed), _HELD.decode(packed)) for id_, (_, packed) in reply]
 
 

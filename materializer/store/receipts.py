@@ -29,6 +29,7 @@ class Stored:
     forgets: int
     unstable: int
     after: dict[str, int]
+    has_successors: bool  # A later generation of a root had been written by the time it was stable.
 
     @property
     def is_stable(self) -> bool:
@@ -58,6 +59,17 @@ def unstable_among(
     return [root for root, score in zip(roots, scores, strict=True) if score == b"0"]
 
 
+def are_roots(connection: Connection, receipt_id: str, lines: list[tuple[Id, int]]) -> list[bool]:
+    if not lines:
+        return []
+    scores = connection.call("ZMSCORE", keys.receipt(receipt_id, "roots"), *[_root(*each) for each in lines])
+    return [score is not None for score in scores]
+
+
+def note_successors(receipt_id: str) -> Command:
+    return ("HSET", keys.receipt(receipt_id, "facts"), "successors", 1)
+
+
 def note_stable(receipt_id: str, roots: Iterable[tuple[Id, int]], proof: Proof) -> Iterator[Command]:
     yield ("HSET", keys.receipt(receipt_id, "facts"), "proof", msgpack.encode(proof))
     for root in roots:
@@ -65,9 +77,9 @@ def note_stable(receipt_id: str, roots: Iterable[tuple[Id, int]], proof: Proof) 
 
 
 def load(connection: Connection, receipt_id: str) -> Stored:
-    (terms, proof), forgets, unstable, after = connection.pipeline(
+    (terms, proof, successors), forgets, unstable, after = connection.pipeline(
         [
-            ("HMGET", keys.receipt(receipt_id, "facts"), "terms", "proof"),
+            ("HMGET", keys.receipt(receipt_id, "facts"), "terms", "proof", "successors"),
             ("ZCARD", keys.receipt(receipt_id, "roots")),
             ("ZCOUNT", keys.receipt(receipt_id, "roots"), 0, 0),
             ("ZRANGE", keys.receipt(receipt_id, "after"), 0, -1, "WITHSCORES"),
@@ -80,6 +92,7 @@ def load(connection: Connection, receipt_id: str) -> Stored:
         forgets,
         unstable,
         {name.decode(): int(tick) for name, tick in fields(after).items()},
+        successors is not None,
     )
 
 

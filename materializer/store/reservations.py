@@ -41,6 +41,10 @@ def note_attempt(connection: Connection, id_: Id, event: MemoryEvent) -> None:
     )
 
 
+def drop_attempt(connection: Connection, id_: Id, operation_id: str) -> None:
+    connection.call("DEL", _attempt_key(id_, operation_id))
+
+
 def load_attempt(id_: Id, operation_id: str) -> Command:
     """Replies with the generation that the operation was first sent to, if that is still known."""
     return ("GET", _attempt_key(id_, operation_id))

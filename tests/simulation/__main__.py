@@ -1,0 +1,46 @@
+"""Runs many seeds of the simulation. Exits 1 if one fails, and prints each that does."""
+
+import argparse
+import os
+import sys
+import traceback
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+
+from materializer.sandbox.redis_server import RedisServer
+from tests.simulation.world import simulate
+
+SEEDS_PER_JOB = 25
+
+
+def run(seeds):
+    counts = Counter()
+    with RedisServer() as redis:
+        for seed in seeds:
+            try:
+                counts += simulate(redis.url, seed).counts
+            except Exception:
+                counts["failed"] += 1
+                print(traceback.format_exc(limit=-3), flush=True)
+    return counts + Counter(seeds=len(seeds))
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="scripts/simulate", description=__doc__)
+    parser.add_argument("--seeds", type=int, default=10_000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--jobs", type=int, default=os.cpu_count())
+    options = parser.parse_args()
+    seeds, total = range(options.first, options.first + options.seeds), Counter()
+    with ProcessPoolExecutor(options.jobs) as pool:
+        for counts in pool.map(
+            run, [seeds[at : at + SEEDS_PER_JOB] for at in range(0, len(seeds), SEEDS_PER_JOB)]
+        ):
+            total += counts
+            print(f"{total['seeds']:,} seeds, {total['failed']} failed", flush=True)
+    print(", ".join(f"{count:,} {name}" for name, count in sorted(total.items())))
+    sys.exit(bool(total["failed"]))
+
+
+if __name__ == "__main__":
+    main()

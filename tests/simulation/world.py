@@ -1,0 +1,376 @@
+"""Two to four replicas under a seeded scheduler: faults at random, then healing."""
+
+import random
+import tempfile
+from collections import Counter, defaultdict
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from unittest.mock import patch
+
+import structlog
+
+from materializer.core import limits, membership, names
+from materializer.core.events import parse_event
+from materializer.core.records import FOREVER
+from materializer.errors import Refused, Unavailable
+from materializer.log import framing
+from materializer.ops import members
+from materializer.replica import applier, heartbeat, snapshots, worker
+from materializer.store import keys, reader
+from tests import oracle
+from tests.histories import history
+from tests.simulation.broker import Broker
+from tests.simulation.clock import Clock
+from tests.simulation.invariants import Auditor
+from tests.simulation.site import Process, Site
+
+STEPS = 120
+HEALING_ROUNDS = 90
+ORDINARY = {"send": 8, "step": 12, "copy": 4, "tick": 3, "calm": 2}
+# Each seed switches on some of these, so that a rare one is not always drowned by the others.
+FAULTS = [
+    "replay",
+    "skip",
+    "cut",
+    "expire",
+    "broker_away",
+    "kill",
+    "depose",
+    "back_up",
+    "roll_back",
+    "evict",
+    "rebootstrap",
+    "long_pause",
+]
+AT_COMMITS = ["crash_before", "crash_after", "lost_reply", "interleave"]
+
+
+class Crash(BaseException):
+    pass
+
+
+@dataclass
+class Mirror:
+    source: object
+    target: object
+    offset: int = 0
+    is_cut: bool = False
+
+
+def simulate(url, seed):
+    """Returns the world, with its `counts` and `trace`. A failure names its seed."""
+    with ExitStack() as stack:
+        world = World(stack, url, seed)
+        try:
+            world.run()
+        except Exception as error:
+            error.add_note(f"seed {seed}, after: {' '.join(world.trace[-12:])}")
+            error.add_note(f"again: scripts/simulate --first {seed} --seeds 1")
+            raise
+        return world
+
+
+class World:
+    def __init__(self, stack, url, seed):
+        self.rng, self.clock = random.Random(seed), Clock()
+        self.counts, self.trace, self.depth = Counter(), [], 0
+        self.faults = [name for name in (*FAULTS, *AT_COMMITS) if self.rng.random() < 0.5]
+        self.file = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "snapshot"
+        self._isolate(stack, seed)
+        self._make_events()
+        self._make_sites(stack, url)
+
+    def _isolate(self, stack, seed):
+        for module in (worker, heartbeat, applier, reader):
+            stack.enter_context(patch.object(module, "time", self.clock))
+        if self.rng.random() < 0.5:
+            stack.enter_context(
+                patch.multiple(limits, INLINE_BYTES=300, CASCADE_STEP=3, COLLECTION_STEP=2, COMMIT_WEIGHT=4)
+            )
+        stack.callback(random.setstate, random.getstate())
+        random.seed(seed)
+        stack.callback(structlog.configure, **structlog.get_config())
+        structlog.configure(wrapper_class=structlog.make_filtering_bound_logger("critical"))
+
+    def _make_events(self):
+        rng = self.rng
+        self.unsent = [*history(rng, "t")[:24], *history(rng, "u")[:6]]  # The tenants use the same names.
+        name = {field: self.unsent[0].get(field) for field in ("tenant_id", "workflow_id", "memory_key")}
+        forget = {"kind": "forget", **name, "generation": 1, "operation_id": "forget"}
+        self.unsent.insert(rng.randrange(len(self.unsent)), forget)
+        self.sent, self.origins, self.receipts, self.forgets = {}, {}, {}, set()
+        self.ids, self.writers = {}, defaultdict(set)
+        for number, event in enumerate(self.unsent):
+            event["event_id"] = str(number)
+            id_ = self.ids[oracle.name_of(event)] = names.id_of(*oracle.name_of(event))
+            self.writers[event.get("content")].add(str(number))
+            if event["kind"] == "forget":
+                forget = id_, (event.get("memory_key") and event.get("generation")) or FOREVER
+                self.forgets.add(forget)
+                if rng.random() < 0.6:
+                    event["operation_id"] = f"receipt:{number:032x}"
+                    self.receipts[f"{number:032x}"] = forget
+
+    def _make_sites(self, stack, url):
+        rng = self.rng
+        everyone = tuple("abcd"[: rng.choice([2, 2, 2, 3, 3, 4])])
+        shared = Broker("shared", self.clock) if rng.random() < 0.2 else None
+        sizes = {name: rng.randint(1, 2) for name in everyone}
+        self.sites = []
+        for number, name in enumerate(everyone):
+            kafka = shared or Broker(name, self.clock)
+            topics = (
+                {"events": sizes["a"]}
+                if shared
+                else {each: sizes[each] for each in sorted(everyone, key=name.__ne__)}
+            )
+            for topic, count in topics.items():
+                kafka.create_topic(topic, count)
+            skew_ms = rng.randint(-5, 5) * 3_600_000
+            site = Site(
+                name,
+                everyone,
+                f"{url.rpartition('/')[0]}/{number}",
+                self.clock,
+                skew_ms,
+                kafka,
+                tuple(topics),
+            )
+            stack.enter_context(site.connection).call("FLUSHDB")
+            stack.callback(lambda site=site: [site.end(each) for each in list(site.processes)])
+            self.sites.append(site)
+            for _ in range(rng.choice([1, 1, 2])):
+                self._start(site)
+        self.mirrors = [
+            Mirror((source.broker, partition), (target.broker, partition))
+            for source, target in permutations(self.sites, 2)
+            for partition in source.broker.partitions(source.name)
+        ]
+        self.auditors = {site.name: Auditor(self, site) for site in self.sites}
+
+    def _start(self, site):
+        process = Process(site, lambda count: count if self.is_calm else self.rng.randint(0, count))
+        process.connection.around = lambda send, is_commit: self._around(process, send, is_commit)
+        site.processes.append(process)
+
+    def run(self):
+        self.is_calm = False
+        for _ in range(STEPS):
+            self._act()
+        self._heal()
+
+    def _act(self):
+        weights = ORDINARY | {name: 0.5 for name in FAULTS if name in self.faults}
+        [name] = self.rng.choices(list(weights), list(weights.values()))
+        site = self.rng.choice(self.sites)
+        self.trace.append(f"{name}:{site.name}")
+        self.counts[name] += getattr(self, f"do_{name}")(site) is not False
+
+    def _around(self, process, send, is_commit):
+        fault = is_commit and not self.is_calm and self.rng.random() < 0.15 and self.rng.choice(AT_COMMITS)
+        if fault not in self.faults or (fault == "interleave" and self.depth > 1):
+            return send()
+        self.trace.append(f"{fault}:{process.site.name}")
+        self.counts[fault] += 1
+        if fault == "interleave":  # The process stands still just before its commit, and the world goes on.
+            if self.rng.random() < 0.5:
+                self._depose(process)
+                for _ in range(3):
+                    self._step(process.site.processes[-1])
+            for _ in range(self.rng.randint(1, 4)):
+                self._act()
+            return send()
+        if fault != "crash_before":
+            send()
+        raise Unavailable("the reply was lost") if fault == "lost_reply" else Crash()
+
+    def _step(self, process):
+        if process.is_busy or process not in process.site.processes:
+            return
+        process.is_busy, self.depth = True, self.depth + 1
+        try:
+            process.worker.step()
+            if self.is_calm or self.rng.random() < 0.8:
+                process.outbox.deliver()
+        except Crash:
+            self._replace(process)
+        finally:
+            process.is_busy, self.depth = False, self.depth - 1
+        self.auditors[process.site.name].check()
+
+    def _replace(self, process):
+        was_member = process.consumer in process.site.group.members
+        process.site.end(process)
+        if was_member:
+            self._start(process.site)
+
+    def _depose(self, process):
+        """The group gives its partitions to a new worker, and it goes on as if they were still its own."""
+        if process.consumer in process.site.group.members and len(process.site.processes) < 4:
+            process.site.group.remove(process.consumer)
+            self._start(process.site)
+
+    def _advance(self, ms):
+        self.clock.ms += ms
+        for site in self.sites:
+            site.connection.expire()
+
+    def _copy(self, mirror, is_whole):
+        (source, partition), (target, _) = mirror.source, mirror.target
+        if not (mirror.is_cut or source.is_away or target.is_away):
+            waiting = source.logs[partition].values[mirror.offset :]
+            for value in waiting if is_whole else waiting[: self.rng.randint(0, len(waiting))]:
+                target.append(partition, value)
+                mirror.offset += 1
+
+    def _mirror_into(self, site):
+        return self.rng.choice([each for each in self.mirrors if each.target[0] is site.broker] or [None])
+
+    # Each action returns False if it could not be taken.
+
+    def do_send(self, site):
+        if not self.unsent:
+            return False
+        event = self.unsent.pop(0 if self.rng.random() < 0.8 else self.rng.randrange(len(self.unsent)))
+        self.sent[event["event_id"]], self.origins[event["event_id"]] = event, site.name
+        partition = self.rng.choice(site.broker.partitions(site.settings.topics[0]))
+        site.broker.append(partition, framing.encode(parse_event(event)))
+
+    def do_step(self, site):
+        self._step(self.rng.choice(site.processes))
+
+    def do_copy(self, site):
+        return bool(mirror := self._mirror_into(site)) and self._copy(mirror, is_whole=False)
+
+    def do_tick(self, _):
+        self._advance(self.rng.randint(1, 1200))
+
+    def do_long_pause(self, _):
+        self._advance(self.rng.randint(3000, 14_000))
+
+    def do_calm(self, _):
+        """It takes several rounds in a row to prove anything."""
+        for _ in range(self.rng.randint(1, 4)):
+            self._calm_round()
+
+    def _calm_round(self):
+        """Everything that is up does a second's work."""
+        was_calm, self.is_calm = self.is_calm, True
+        self._advance(1000)
+        for mirror in self.mirrors:
+            self._copy(mirror, is_whole=True)
+        for process in [each for site in self.sites for each in site.processes]:
+            self._step(process)
+        self.is_calm = was_calm
+
+    def do_replay(self, site):
+        if not (mirror := self._mirror_into(site)):
+            return False
+        mirror.offset = max(0, mirror.offset - self.rng.randint(1, 20))
+
+    def do_skip(self, site):
+        if not (mirror := self._mirror_into(site)):
+            return False
+        source, partition = mirror.source
+        mirror.offset = min(len(source.logs[partition].values), mirror.offset + self.rng.randint(1, 5))
+
+    def do_cut(self, site):
+        if not (mirror := self._mirror_into(site)):
+            return False
+        mirror.is_cut ^= True
+
+    def do_expire(self, site):
+        """Only a mirrored topic loses its start, so that every event is still somewhere."""
+        return bool(mirror := self._mirror_into(site)) and site.broker.expire(mirror.target[1].topic)
+
+    def do_broker_away(self, site):
+        site.broker.is_away = not site.broker.is_away and self.rng.random() < 0.5
+
+    def do_kill(self, site):
+        return not (process := self.rng.choice(site.processes)).is_busy and self._replace(process)
+
+    def do_depose(self, site):
+        self._depose(self.rng.choice(site.processes))
+
+    def do_back_up(self, site):
+        site.back_up()
+
+    def do_roll_back(self, site):
+        site.restore()
+        self.auditors[site.name].note_rollback()
+
+    def do_evict(self, site):
+        name, change = self.rng.choice(self.sites).name, self.rng.choice([members.evict, members.add])
+        with suppress(Refused, Unavailable):
+            is_changed = change(site.connection, name, "simulation", "at random")
+            self.auditors[site.name].check()
+            return is_changed
+        return False
+
+    def do_rebootstrap(self, site, source=None):
+        source = source or self.rng.choice([each for each in self.sites if each is not site])
+        if not (site.connection.call("HLEN", keys.HOLES) and source.connection.call("EXISTS", keys.META)):
+            return False
+        summary = snapshots.export(source.connection, self.file)
+        with self.file.open("rb") as file:
+            self.counts["closed a hole"] += len(
+                snapshots.merge(site.connection, file, summary, "simulation").closed
+            )
+        self.auditors[site.name].check()
+
+    def _heal(self):
+        self.is_calm = True
+        self.counts["collected under faults"] = self.counts["collected"]
+        self.trace.append("heal")
+        for mirror in self.mirrors:
+            mirror.is_cut = False
+        for site in self.sites:
+            site.broker.is_away = False
+            for process in [each for each in site.processes if each.consumer not in site.group.members]:
+                site.end(process)
+        while self.unsent:
+            self.do_send(self.rng.choice(self.sites))
+        for _ in range(HEALING_ROUNDS):
+            self._calm_round()
+            self._follow_the_runbook()
+            if not (left := self._what_is_left()):
+                break
+        assert not left, f"no progress after healing: {left}"
+        truth = oracle.World(self.sent.values(), self.clock.ms)
+        for site in self.sites:
+            for name, read in self.auditors[site.name].reads.items():
+                assert read == truth.read(name), f"{name} ends wrong at {site.name}"
+        self.trace.append(f"digest {self.auditors['a'].seen.digest} at {self.clock.ms}")
+
+    def _follow_the_runbook(self):
+        for site, other in permutations(self.sites, 2):
+            if (seen := self.auditors[site.name].seen) is not None:
+                if seen.holes:
+                    self.do_rebootstrap(site, other)
+                if other.name not in membership.active(seen.members):
+                    with suppress(Refused):
+                        members.add(site.connection, other.name, "simulation", "it is back")
+
+    def _what_is_left(self):
+        for name, auditor in self.auditors.items():
+            if (seen := auditor.seen) is None:
+                return f"{name} is empty"
+            asked = {each for each in self.receipts if str(int(each, 16)) in auditor.applied}
+            problems = {
+                "does not serve": not seen.has_lease or seen.comeback,
+                "has an evicted member": len(membership.active(seen.members)) < len(self.sites),
+                "holds tombstones": seen.held_since_ms
+                or seen.gauges["tombstones"]
+                or seen.gauges["invalidations"],
+                "has an open cascade": seen.open_cascades,
+                "has a partial receipt": asked - auditor.complete,
+                "has another digest": seen.digest != self.auditors["a"].seen.digest,
+                "has raised the alarm": seen.alarms,
+                "lacks events of its own": {each for each in self.sent if self.origins[each] == name}
+                - auditor.applied,
+            }
+            if found := [problem for problem, is_so in problems.items() if is_so]:
+                return f"{name} {found[0]}"
+        return None
