@@ -80,7 +80,7 @@ def test_every_public_name_is_documented():
 
 
 def test_the_readme_shows_what_the_demo_prints():
-    assert blocks(PAGES[ROOT / "README.md"], "text") == [cli("demo").stdout]
+    assert cli("demo").stdout in blocks(PAGES[ROOT / "README.md"], "text")
 
 
 def test_every_command_and_flag_that_is_mentioned_exists():

@@ -32,11 +32,8 @@ def observe(read):
 class Auditor:
     def __init__(self, world, site):
         self.world, self.site = world, site
-        self.highest, self.ended = (
-            {},
-            set(),
-        )  # What it has served, and what was dead while it served.
-        self.knew_at = {}  # By ID and generation: how many events had been sent when it first knew the forget.
+        self.highest, self.ended = {}, set()  # What it has served, and what was dead while it served.
+        self.knew_at = {}  # By forget: how many events had been sent when it first knew.
         self.excused_until_ms = 0
         self.start_over()
 
@@ -86,6 +83,8 @@ class Auditor:
             self.truth, self.is_scanned = oracle.World(events, self.world.clock.ms), False
             self.truth.read = functools.cache(self.truth.read)
             self.dead = oracle.dead_contents(events, self.world.clock.ms)
+        if self.has_merged:  # Another write of the same text may have come by a snapshot.
+            self.dead = {each for each in self.dead if self.world.writers[each] <= self.applied}
 
     def _every_record_is_accounted_for(self, seen):
         assert sum(seen.outcomes.values()) == len(self.places) == self.places.total(), (

@@ -1,0 +1,80 @@
+"""Each safety guard is disabled in turn, in a copy of the source, and a test has to notice."""
+
+import re
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes import environment
+from tests.support import ROOT
+
+SIMULATION = (
+    "tests/test_simulation.py::test_every_invariant_holds_after_every_step_and_healing_makes_progress[0]"
+)
+
+# The file, its text, what disables it, and the test that must then fail.
+MUTATIONS = {
+    "owner token": (
+        "store/lua/commit.lua",
+        " or call('HGET', owners, partition) ~= token",
+        "",
+        "tests/test_store.py::test_a_former_owner_writes_nothing",
+    ),
+    "position check": (
+        "store/lua/commit.lua",
+        "current ~= previous or ",
+        "",
+        "tests/test_store.py::test_a_worker_notices_that_redis_went_back_in_time",
+    ),
+    "fence": ("core/ledger.py", "if packed is None and id_ in self.fences:", "if False:", SIMULATION),
+    "invalidation": ("core/invalidation.py", "row.voided = True", "pass", SIMULATION),
+    "provenance": ("core/cascade.py", "provenance.review(ledger, source, dependent)", "pass", SIMULATION),
+    "collection gate": (
+        "core/stability.py",
+        "if not members:\n",
+        "if members:\n        return []\n    if not members:\n",
+        SIMULATION,
+    ),
+    "hole detection": ("core/chains.py", "self.skipped[mark.replica] = mark", "pass", SIMULATION),
+    "lease, as renewed": (
+        "core/serving.py",
+        "    fresh = min(min(fresh_ms, default=0), now_ms)",
+        "    fresh = now_ms",
+        SIMULATION,
+    ),
+    "lease, as checked": (
+        "store/reader.py",
+        "if values[1] is None:",
+        "if False:",
+        "tests/test_client.py::test_a_replica_that_may_not_serve_says_so_on_every_kind_of_read",
+    ),
+    "search filter": (
+        "client/searching.py",
+        "if not reads.is_served(",
+        "if False and reads.is_served(",
+        "tests/test_search.py::test_an_old_vector_never_ranks_a_new_revision",
+    ),
+}
+
+
+@pytest.mark.parametrize("guard", MUTATIONS)
+def test_a_test_fails_without_the_guard(guard, tmp_path):
+    name, text, replacement, test = MUTATIONS[guard]
+    for directory in ("materializer", "tests"):
+        shutil.copytree(ROOT / directory, tmp_path / directory)
+    shutil.copy(ROOT / "pyproject.toml", tmp_path)
+    source = (path := tmp_path / "materializer" / name).read_text()
+    assert source.count(text) == 1
+    path.write_text(source.replace(text, replacement))
+    command = [sys.executable, "-m", "pytest", "--tb=line", "-q", test]
+    run = subprocess.run(
+        command, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)), capture_output=True, text=True
+    )
+    print(run.stdout)
+    # A check has to fail. A mutant that merely crashes would show nothing.
+    assert ("1 failed" in run.stdout, bool(re.search("AssertionError|DID NOT RAISE", run.stdout))) == (
+        True,
+        True,
+    )
