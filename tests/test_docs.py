@@ -92,7 +92,7 @@ def test_every_command_and_flag_that_is_mentioned_exists():
     assert len(mentions) > 20
     for words in mentions:
         command = materializer
-        while isinstance(command, click.Group):
+        while isinstance(command, click.Group) and words and words[0][0] != "-":
             command = command.commands[words.pop(0)]
         flags = {flag for parameter in command.params for flag in parameter.opts + parameter.secondary_opts}
         assert {word for word in words if word.startswith("--")} <= flags
