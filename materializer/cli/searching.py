@@ -67,7 +67,8 @@ def filter_current(tenant: str, file: Path, redis: str, as_json: bool) -> None:
             try:
                 if line.strip():
                     hit = msgspec.json.decode(line, type=dict[str, object])
-                    hits.append((hit, msgspec.convert({"tenant_id": tenant, **hit}, _Stamp)))
+                    fields = {name.lower(): value for name, value in hit.items()}
+                    hits.append((hit, msgspec.convert({"tenant_id": tenant} | fields, _Stamp)))
             except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
                 raise MaterializerError(f"line {number} is not a hit in UTF-8 JSON: {error}") from None
     with Memories(tenant, redis=redis) as memories:
