@@ -50,6 +50,12 @@ transaction.state.log.min.isr=1
 # The default takes a quarter of the heap.
 log.cleaner.dedupe.buffer.size=16777216
 """
+# Of two lines for one setting, the later holds.
+RELAYED_PROPERTIES = """\
+listeners=PLAINTEXT://{address},CONTROLLER://{controller},RELAYED://{behind}
+advertised.listeners=PLAINTEXT://{address},CONTROLLER://{controller},RELAYED://{relay}
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,RELAYED:PLAINTEXT
+"""
 
 
 def wait_for(probe, what, timeout_s=60):
@@ -98,10 +104,12 @@ def kafka_classpath():
 class KafkaBroker:
     """One Kafka node in KRaft mode, in a temporary directory. It creates no topic unasked.
 
-    Entering the context starts it; leaving the context ends it and removes its data.
+    Entering the context starts it; leaving the context ends it and removes its data. Given the address of a
+    `relay`, it also listens at `behind_relay`, and tells the clients that come that way to stay with it.
     """
 
-    def __init__(self):
+    def __init__(self, relay=None, java_options=()):
+        self._relay, self._java_options = relay, java_options
         self._choose_ports()
         self._ports_are_settled = False
         self._directory = None
@@ -191,14 +199,17 @@ class KafkaBroker:
         self._await_leaders(topic, total)
 
     def _choose_ports(self):
-        self.address = self._controller = f"{HOST}:{free_port()}"
-        while self._controller == self.address:
-            self._controller = f"{HOST}:{free_port()}"
+        addresses = set()
+        while len(addresses) < 3:
+            addresses.add(f"{HOST}:{free_port()}")
+        self.address, self._controller, self.behind_relay = addresses
 
     def _format(self):
         self._directory = Path(tempfile.mkdtemp(prefix="materializer-kafka-"))
         atexit.register(self._discard)
-        properties = SERVER_PROPERTIES.format(address=self.address, controller=self._controller)
+        properties = (SERVER_PROPERTIES + (RELAYED_PROPERTIES if self._relay else "")).format(
+            address=self.address, controller=self._controller, behind=self.behind_relay, relay=self._relay
+        )
         (self._directory / "server.properties").write_text(properties)
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         # Joined by "=" because an id may begin with a dash.
@@ -207,9 +218,10 @@ class KafkaBroker:
 
     def _launch(self):
         """Run the broker, and return whether it came up."""
+        command = [java(), "-Xmx512m", *self._java_options, "-cp", kafka_classpath()]
         with (self._directory / "server.log").open("wb") as output:
             self._process = subprocess.Popen(
-                [java(), "-Xmx512m", "-cp", kafka_classpath(), "kafka.Kafka", "server.properties"],
+                [*command, "kafka.Kafka", "server.properties"],
                 cwd=self._directory,
                 stdin=subprocess.DEVNULL,
                 stdout=output,
