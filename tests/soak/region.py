@@ -1,0 +1,74 @@
+"""One region: a Kafka cluster, a Redis, and two workers that reach both through links that can be cut."""
+
+from contextlib import ExitStack
+
+from materializer import Memories
+from materializer.core.places import DEFAULT_TOPIC
+from materializer.errors import Unavailable
+from materializer.sandbox.redis_server import RedisServer
+from materializer.store import keys, lease
+from materializer.store.connection import Connection
+from tests.processes import WorkerProcess
+from tests.services import KafkaBroker
+from tests.soak.relay import Relay
+
+NAMES = ("a", "b")
+PARTITIONS = 4
+WORKERS = 2
+LEASE_S = 10
+# Shorter than the defaults, so that faults of a few seconds reach comebacks and repairs.
+FLAGS = ("--lease", f"{LEASE_S}s", "--away", "15s", "--repair-after", "3s")
+_QUICK_JAVA = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")  # Less work for each start of a broker.
+
+
+class Region:
+    """Readers, writers and mirrors connect directly. `close` ends all that `start` began."""
+
+    def __init__(self, name):
+        self.name = name
+        self.topics = [DEFAULT_TOPIC, *[f"{other}.{DEFAULT_TOPIC}" for other in NAMES if other != name]]
+        self.workers = []
+        self.killed = []
+        self.stale_until = 0.0  # The end of the window that Redis last opened by losing writes.
+        self._stack = ExitStack()
+
+    def start(self):
+        enter = self._stack.enter_context
+        self.redis = enter(RedisServer())
+        self.connection = enter(Connection(self.redis.url))
+        self.redis_link, self.kafka_link = enter(Relay(self.redis.port)), enter(Relay())
+        self.kafka = enter(KafkaBroker(self.kafka_link.address, _QUICK_JAVA))
+        self.kafka_link.target_port = int(self.kafka.behind_relay.rpartition(":")[2])
+        for topic in self.topics:
+            self.kafka.create_topic(topic, PARTITIONS)
+        for _ in range(WORKERS):
+            self.start_worker()
+
+    def close(self):
+        for worker in self.workers:
+            worker.kill()
+        self._stack.close()
+
+    def start_worker(self):
+        arguments = ["--replica", self.name, "--kafka", self.kafka_link.address, *FLAGS]
+        arguments += ["--redis", f"redis://{self.redis_link.address}/0"]
+        arguments += [part for topic in self.topics for part in ("--topic", topic)]
+        arguments += [part for member in NAMES for part in ("--member", member)]
+        self.workers.append(WorkerProcess(arguments))
+
+    def kill_worker(self, worker):
+        if worker.process.poll() is None:  # One that died by itself stays, for the verdict to find.
+            worker.kill()
+            self.workers.remove(worker)
+            self.killed.append(worker)
+
+    def has_served_since(self, at_ms):
+        """Whether it holds a lease that was earned by catching up after this time."""
+        try:
+            packed = self.connection.call("GET", keys.LEASE)
+        except Unavailable:
+            return False
+        return packed is not None and lease.parse(packed).fresh_ms >= at_ms
+
+    def client(self, tenant, **options):
+        return Memories(tenant, redis=self.redis.url, kafka=self.kafka.address, **options)
