@@ -320,6 +320,10 @@ REFUSED = {
     "deep schema": (header(doubling_schema(40)), "too deeply nested"),
     "not a record": (header("string"), "not a record"),
     "invalid schema": (header(record(a="secret")), "not a valid Avro schema"),
+    "number for a field name": (
+        header(record() | {"fields": [{"name": 0.5, "type": "long"}]}) + block(1, b"\0"),
+        "not a valid Avro schema",
+    ),
     "claims to be parsed": (header(record(a=["null", "Type1"]) | PARSED), "not a valid Avro schema"),
     "unknown codec": (header(AVSC, "lz4"), "'lz4' is not supported"),
     "huge header": (b"Obj\x01\x02" + datum("long", 2**40), "header is corrupt or too large"),

@@ -74,6 +74,8 @@ class _Rewriter:
         match schema["type"]:
             case "record" | "error":
                 within = (*within, schema["name"])
+                if not all(isinstance(field["name"], str) for field in schema["fields"]):
+                    raise _refused("is not a valid Avro schema")  # fastavro takes any value for a name.
                 types = [(field["name"], self.rewrite(field["type"], within)) for field in schema["fields"]]
                 if len(dict(types)) != len(types):
                     raise _refused("repeats a field name")
