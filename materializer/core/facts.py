@@ -3,7 +3,9 @@
 Field order and tags are the format. Operations and sources appear only as digests.
 """
 
+from array import array
 from hashlib import sha256
+from math import isfinite
 from typing import Annotated, Final, TypeAlias
 
 from msgspec import DecodeError, Meta, Struct, msgpack
@@ -95,6 +97,8 @@ def weight_of(fact: Fact) -> int:
 
 
 _BUNDLE: Final = msgpack.Decoder(Bundle)
+_HEAVIEST: Final = limits.COMMIT_WEIGHT + limits.SOURCES + limits.INVALIDATES + limits.MERGES
+"""A full commit and then the heaviest event. Bundles are written lighter than that."""
 
 
 def parse_bundle(packed: bytes) -> Bundle:
@@ -103,12 +107,18 @@ def parse_bundle(packed: bytes) -> Bundle:
         bundle = _BUNDLE.decode(packed)
     except (DecodeError, UnicodeError, RecursionError):
         raise BadRecord("undecodable", "the lineage in the record is corrupt") from None
-    if not (_is_named_rightly(bundle) and all(_is_sound(fact, bundle.id) for fact in bundle.facts)):
+    if not (
+        bundle.weight <= _HEAVIEST
+        and _is_named_rightly(bundle)
+        and all(_is_sound(fact, bundle.id) for fact in bundle.facts)
+    ):
         raise BadRecord("malformed", "the lineage in the record breaks the rules for events")
     return bundle
 
 
 def _is_named_rightly(bundle: Bundle) -> bool:
+    if not all(1 <= len(name) <= limits.NAME_CHARACTERS for name in bundle.names):
+        return False
     if bundle.names and (len(bundle.names) > 3 or names.id_of(*bundle.names) != bundle.id):
         return False
     if len(bundle.id) in (TENANT_BYTES, WORKFLOW_BYTES):
@@ -120,21 +130,35 @@ def _is_sound(fact: Fact, id_: Id) -> bool:
     if isinstance(fact, Voided):
         return True
     if isinstance(fact, Body):
-        if fact.part == CONTENT:
-            is_text = fact.body.decode(errors="ignore").encode() == fact.body
-            return is_text and sha256(fact.body).digest() == fact.content_hash
-        return fact.part == EMBEDDING and len(fact.content_hash) == 32 and len(fact.body) % 4 == 0
+        return _is_sound_body(fact)
     write = fact.write
     refs = [*write.merges, *(fact.parents if isinstance(fact, Joined) else ())]
-    hashes = [write.content_hash, write.parent_hash or write.content_hash, *[ref[1] for ref in refs]]
+    hashes = [write.content_hash, *[ref[1] for ref in refs]]
+    hashes += [] if write.parent_hash is None else [write.parent_hash]
     return (
         all(len(each) == 32 for each in hashes)
         and all(1 <= lower < fact.revision for lower in (*write.invalidates, *[ref[0] for ref in refs]))
         and len(write.operation) == OPERATION_BYTES
         and 0 <= write.writer_epoch <= LONG_MAX
         and (write.expires_at or 0) <= LONG_MAX
+        and len(write.scope or "") <= limits.NAME_CHARACTERS
+        and len(write.invalidates) <= limits.INVALIDATES
+        and len(write.merges) <= limits.MERGES
         and len(write.sources) <= limits.SOURCES
         and all(
             len(each) == NODE_BYTES and each[:TENANT_BYTES] == id_[:TENANT_BYTES] for each in write.sources
         )
+    )
+
+
+def _is_sound_body(fact: Body) -> bool:
+    body = fact.body
+    if fact.part == CONTENT:
+        is_text = len(body) <= limits.CONTENT_BYTES and body.decode(errors="ignore").encode() == body
+        return is_text and sha256(body).digest() == fact.content_hash
+    return (
+        fact.part == EMBEDDING
+        and len(fact.content_hash) == 32
+        and len(body) in range(4, 4 * limits.EMBEDDING_DIMENSIONS + 1, 4)
+        and all(map(isfinite, array("f", body)))
     )
