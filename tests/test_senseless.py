@@ -96,3 +96,10 @@ def test_events_at_every_limit_still_go_into_a_snapshot_that_can_be_read(a, tmp_
     summary = snapshots.export(a.connection, tmp_path / "snapshot")
     with (tmp_path / "snapshot").open("rb") as file:
         assert snapshots.verify(file) == summary
+
+
+def test_a_sender_with_the_longest_names_does_not_spoil_snapshots(a, tmp_path):
+    a.take([altered_beacon(a, replica="x" * 128, log_id="x" * limits.NAME_CHARACTERS)])
+    summary = snapshots.export(a.connection, tmp_path / "snapshot")
+    with (tmp_path / "snapshot").open("rb") as file:
+        assert snapshots.verify(file) == summary

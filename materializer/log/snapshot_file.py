@@ -12,7 +12,7 @@ from typing import BinaryIO, Final, NamedTuple
 from msgspec import DecodeError, Struct, msgpack
 
 from materializer.core import limits
-from materializer.core.beacons import Count, ReplicaName, Text, Tick
+from materializer.core.beacons import Count, ReplicaName, Tick
 from materializer.core.facts import Bundle, parse_bundle
 from materializer.errors import BadRecord, Refused
 
@@ -24,7 +24,7 @@ _REMEDY: Final = "Copy or export it again"
 class Header(Struct):
     replica: ReplicaName
     taken_at_ms: Tick
-    coverage: dict[Text, dict[Count, Tick]]  # See `watermarks.Coverage`.
+    coverage: dict[str, dict[Count, Tick]]  # See `watermarks.Coverage`. An origin can be longer than a name.
     writer_epoch: Count
 
 
