@@ -15,7 +15,7 @@ from materializer.errors import BadRecord
 from materializer.log import control, framing
 from materializer.replica import snapshots
 from materializer.store import totals
-from tests.loopback import Loopback
+from tests.loopback import HOME, Loopback
 from tests.support import sha, write
 
 NAMES = ("t", "w", "k")
@@ -103,3 +103,11 @@ def test_a_sender_with_the_longest_names_does_not_spoil_snapshots(a, tmp_path):
     summary = snapshots.export(a.connection, tmp_path / "snapshot")
     with (tmp_path / "snapshot").open("rb") as file:
         assert snapshots.verify(file) == summary
+
+
+def test_a_beacon_in_our_name_with_the_last_tick_does_not_use_up_our_ticks(a):
+    a.take([altered_beacon(a, tick=2**52 - 1)], HOME)
+    for _ in range(3):
+        a.turn()
+    seen = totals.load(a.connection)
+    assert seen.senders["a"].applied == control.decode(a.sent[-2]).tick

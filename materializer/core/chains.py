@@ -18,6 +18,7 @@ _SEALS: Final = 4  # One would do, but two owners of a partition can each have a
 _INTERVALS: Final = 64
 _ECHOED_LOGS: Final = 8
 _HEARING_TICKS: Final = 60_000  # How far a sender may be ahead of what its peer last said it had heard.
+_IMPOSSIBLE_TICK: Final = 2**51  # No clock gives it, and it leaves as many again before ticks run out.
 
 
 def seals_of(progress: Progress, me: str) -> list[Seal]:
@@ -55,6 +56,8 @@ class Passage:
         if self._is_second_hand(beacon):
             return
         if self._is_home and beacon.replica == self._me:
+            if beacon.tick > max(progress.sent, _IMPOSSIBLE_TICK):
+                return  # We did not send it, and counting on from it could leave us no tick to draw.
             self._check_own(beacon.tick)
         chain = progress.chains.get(beacon.replica)
         if chain is None:
