@@ -7,12 +7,14 @@ import pytest
 from msgspec import msgpack, structs
 
 from materializer.core import limits
-from materializer.core.events import parse_event
+from materializer.core.beacons import Member
+from materializer.core.events import LONG_MAX, parse_event
 from materializer.core.facts import Body, Bundle, Joined, Offered, Repair, Voided, parse_bundle
 from materializer.core.names import id_of
 from materializer.core.records import CONTENT, EMBEDDING, Write
-from materializer.errors import BadRecord
+from materializer.errors import BadRecord, Refused
 from materializer.log import control, framing
+from materializer.ops import members
 from materializer.replica import snapshots
 from materializer.store import totals
 from tests.loopback import HOME, Loopback
@@ -111,3 +113,13 @@ def test_a_beacon_in_our_name_with_the_last_tick_does_not_use_up_our_ticks(a):
         a.turn()
     seen = totals.load(a.connection)
     assert seen.senders["a"].applied == control.decode(a.sent[-2]).tick
+
+
+def test_a_member_at_the_last_version_can_be_evicted_and_the_store_stays_readable(a):
+    a.take([altered_beacon(a, replica="b", log_id="b", members=[Member("b", LONG_MAX)])])
+    a.turn()
+    assert members.evict(a.connection, "b", "ops", "gone")
+    a.turn()
+    assert totals.load(a.connection).peers == []
+    with pytest.raises(Refused, match="another name"):
+        members.add(a.connection, "b", "ops", "back")

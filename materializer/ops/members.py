@@ -4,6 +4,7 @@ from typing import Final
 
 from materializer.core import limits
 from materializer.core.beacons import Member
+from materializer.core.events import LONG_MAX
 from materializer.errors import Refused
 from materializer.ops import peers
 from materializer.store import lease, members, totals
@@ -20,6 +21,8 @@ def add(connection: Connection, name: str, who: str, why: str) -> bool:
     if before and not before.evicted:
         return False
     if before:
+        if before.version == LONG_MAX:
+            raise Refused(f"the membership of {name} can change no more; give that replica another name")
         _check_caught_up(seen, name)
     names = {name} | ({seen.replica} - seen.members.keys())
     if len(names | seen.members.keys()) > limits.REPLICAS:
@@ -68,7 +71,7 @@ def _record(
     connection: Connection, seen: Totals, names: list[str], evicted: bool, who: str, why: str
 ) -> None:
     # Version 0 is that of `--member`, so a restart with old flags undoes nothing.
-    changes = [
-        Member(name, seen.members.get(name, Member(name)).version + 1, evicted, who, why) for name in names
-    ]
+    # A beacon can bring the last version. An eviction still holds then, since it wins a tie.
+    versions = {name: min(seen.members.get(name, Member(name)).version + 1, LONG_MAX) for name in names}
+    changes = [Member(name, version, evicted, who, why) for name, version in versions.items()]
     connection.pipeline([command for change in changes for command in members.record(change)], atomic=True)
