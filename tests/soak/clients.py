@@ -27,4 +27,4 @@ def transactional_producer(kafka):
 
 def committed_consumer(kafka):
     settings = {"group_id": "unused", "enable_auto_commit": False, "isolation_level": "read_committed"}
-    return Consumer(_settings(kafka, settings | {"fetch_wait_max_ms": 50, "enable_partition_eof": True}))
+    return Consumer(_settings(kafka, settings | {"enable_partition_eof": True}))

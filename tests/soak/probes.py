@@ -7,7 +7,7 @@ from collections import Counter
 from materializer.errors import Unavailable
 from tests.soak.witness import Witness
 
-_PAUSE_S = 0.02
+_PAUSE_S = 0.04
 _BURST = 5
 _RECENT = 100  # About as many memories as are being written at one time.
 

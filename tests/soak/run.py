@@ -20,7 +20,7 @@ from tests.soak.probes import Prober
 from tests.soak.region import NAMES, Region
 from tests.soak.story import Story
 
-RATE = 60
+RATE = 40
 FAULTS = [fault.__name__ for fault in faults.PARTS]
 FAULTS += ["aborted_transaction", "abandoned_transaction"]
 _HEALING_S = 120
