@@ -36,9 +36,10 @@ class Region:
         enter = self._stack.enter_context
         self.redis = enter(RedisServer())
         self.connection = enter(Connection(self.redis.url))
-        self.redis_link, self.kafka_link = enter(Relay(self.redis.port)), enter(Relay())
+        self.redis_link, self.kafka_link = enter(Relay()), enter(Relay())
         self.kafka = enter(KafkaBroker(self.kafka_link.address, _QUICK_JAVA))
-        self.kafka_link.target_port = int(self.kafka.behind_relay.rpartition(":")[2])
+        self.kafka_link.lead_to(self.kafka.behind_relay.rpartition(":")[2])
+        self.redis_link.lead_to(self.redis.port)
         for topic in self.topics:
             self.kafka.create_topic(topic, PARTITIONS)
         for _ in range(WORKERS):

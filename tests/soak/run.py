@@ -1,5 +1,6 @@
 """One soak from start to verdict."""
 
+import os
 import re
 import threading
 import time
@@ -103,7 +104,8 @@ def _do_harm(mirrors, seconds, seed, report):
             report.recoveries_s.append(recovery_s)
             report.timeline.append(f"{_clock()} both regions serve")
     except AssertionError as error:
-        report.problems.append(f"in storm {len(report.recoveries_s) + 1}, {error}")
+        load = f"the load average is {os.getloadavg()[0]:.0f} on {os.cpu_count()} cores"
+        report.problems.append(f"in storm {len(report.recoveries_s) + 1}, {error}; {load}")
 
 
 def _clock():
