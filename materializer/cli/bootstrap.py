@@ -7,6 +7,7 @@ import click
 
 from materializer.cli import options, output
 from materializer.errors import MaterializerError, Refused
+from materializer.log.clients import Brokers
 from materializer.log.snapshot_file import Summary
 from materializer.ops.findings import timestamp
 from materializer.replica import snapshots
@@ -114,7 +115,7 @@ def _fields(summary: Summary) -> dict[str, object]:
 @options.topics
 @options.decision
 def init(
-    replica: str, kafka: str, topic: tuple[str, ...], reason: str, by: str, redis: str, as_json: bool
+    replica: str, kafka: Brokers, topic: tuple[str, ...], reason: str, by: str, redis: str, as_json: bool
 ) -> None:
     """Let a first replica start on topics whose early history has expired. The loss goes on the record.
 

@@ -81,10 +81,15 @@ def drill(
 
 
 def _site(path: Path) -> play.Site:
-    values = {name: str(items[0]) for name, items in options.read_config(path).items()}
-    if missing := [name for name in ("redis", "kafka") if name not in values]:
-        raise click.BadParameter(f"{path} does not set {missing[0]}", param_hint="--region")
-    return play.Site(values["redis"], values["kafka"], values.get("topic"))
+    lists = {name: [*map(str, items)] for name, items in options.read_config(path).items()}
+    values = {name: items[0] for name, items in lists.items()}
+    config = Path(values["kafka_config"]) if "kafka_config" in values else None
+    kafka = options.brokers(values.get("kafka"), config, lists.get("kafka_setting", ()))
+    if kafka is None or "redis" not in values:
+        raise click.BadParameter(
+            f"{path} does not set {'redis' if kafka else 'kafka'}", param_hint="--region"
+        )
+    return play.Site(values["redis"], kafka, values.get("topic"))
 
 
 @drill.command()

@@ -10,6 +10,7 @@ from materializer import Closure, Derived, Receipt
 from materializer.cli import options, output
 from materializer.client import forgetting, receipting
 from materializer.client.link import Link
+from materializer.log.clients import Brokers
 from materializer.ops.findings import EXIT_CODES, Verdict, timestamp
 from materializer.replica import verifier
 from materializer.store import scanning
@@ -52,7 +53,7 @@ def forget(
     operation_id: str | None,
     yes: bool,
     wait: int | None,
-    kafka: str | None,
+    kafka: Brokers | None,
     topic: str | None,
     redis: str,
     as_json: bool,

@@ -14,6 +14,7 @@ from materializer.client.arguments import lifetimes_ms
 from materializer.client.importing import Import
 from materializer.client.link import Link
 from materializer.errors import MaterializerError
+from materializer.log.clients import Brokers
 
 
 @click.command("import")
@@ -27,7 +28,7 @@ def import_files(
     files: Sequence[Path],
     dry_run: bool,
     scope_lifetime: Sequence[tuple[str, timedelta | None]],
-    kafka: str | None,
+    kafka: Brokers | None,
     topic: str | None,
     redis: str,
     as_json: bool,

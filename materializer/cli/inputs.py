@@ -11,7 +11,8 @@ from materializer.core.beacons import Beacon
 from materializer.core.events import MemoryEvent
 from materializer.core.facts import Repair
 from materializer.errors import BadRecord, MaterializerError
-from materializer.log import control
+from materializer.log.clients import Brokers
+from materializer.log.confluent import Registries
 from materializer.log.files import read_events
 from materializer.log.history import Bound, read_range
 from materializer.log.spelling import Speller, event_from
@@ -42,13 +43,18 @@ def from_files(paths: Sequence[Path], spell: Speller = event_from) -> Iterator[_
 
 
 def from_kafka(
-    brokers: str, topics: Sequence[str], partitions: Sequence[int], start: Bound, end: Bound
+    brokers: Brokers,
+    registries: Registries,
+    topics: Sequence[str],
+    partitions: Sequence[int],
+    start: Bound,
+    end: Bound,
 ) -> Iterator[_Entry]:
     for topic in dict.fromkeys(topics):
-        for partition, offset, value in read_range(brokers, topic, start, end, partitions):
+        for partition, offset, message in read_range(brokers, topic, start, end, partitions):
             item: _Item | Beacon
             try:
-                item = control.decode(value)
+                item = registries.decode(message)
             except BadRecord as fault:
                 item = fault.with_traceback(None)
             if not isinstance(item, Beacon):

@@ -4,20 +4,23 @@ import getpass
 import re
 import tomllib
 from collections.abc import Callable, Sequence
+from functools import wraps
 from pathlib import Path
-from typing import Any, Final, TypeVar
+from typing import Any, Final, TypeVar, cast
 
 import click
 
 from materializer.core import limits
 from materializer.core.places import DEFAULT_TOPIC
+from materializer.log import properties
+from materializer.log.clients import Brokers, Configured
 from materializer.store import meta
 from materializer.store.connection import Connection
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _SETTINGS: Final[set[str]] = set()
-_LISTS: Final = {"topic", "member", "scope_lifetime"}
+_LISTS: Final = {"topic", "member", "scope_lifetime", "kafka_setting", "schema_registry"}
 
 
 class Text(click.ParamType[str]):
@@ -140,8 +143,6 @@ as_json = click.option(
     "--json", "as_json", is_flag=True, is_eager=True, callback=_note_json, help="Print one JSON object."
 )
 redis = setting("redis", required=True, metavar="URL", help="The replica's Redis, as redis://HOST:PORT/DB.")
-kafka = setting("kafka", required=True, type=BROKERS, help="Kafka's bootstrap servers.")
-kafka_unless_dry = setting("kafka", type=BROKERS, help="Kafka's bootstrap servers. A dry run needs none.")
 topics = setting(
     "topic",
     multiple=True,
@@ -157,6 +158,71 @@ home_topic = setting("topic", type=HOME_TOPIC, help="Where to write.  [default: 
 reason = click.option("--reason", required=True, type=_WORDS, help="Why, for the record.")
 by = click.option("--by", type=_WORDS, default=getpass.getuser, help="Who decided.  [default: your login]")
 files = click.argument("files", metavar="FILE...", nargs=-1, required=True, type=click.Path(path_type=Path))
+
+
+class Unsplit(click.ParamType[str]):
+    """A variable lists these one to a line, since a value may have commas and spaces."""
+
+    name = "text"
+    envvar_list_splitter = "\n"
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> str:
+        return str(value)
+
+
+FILE: Final = click.Path(dir_okay=False, path_type=Path)
+
+
+def brokers(address: str | None, config: Path | None, settings: Sequence[str]) -> Brokers | None:
+    """What the three Kafka settings come to."""
+    given = (properties.read(config) if config else {}) | properties.parse(settings, "Kafka setting")
+    if address is not None:
+        given["bootstrap.servers"] = address
+    return Configured(given) if given.keys() - {"bootstrap.servers"} else given.get("bootstrap.servers")
+
+
+def _kafka(is_required: bool, meaning: str) -> Callable[[F], F]:
+    """The command gets one argument, `kafka`, for three options."""
+
+    def decorate(command: F) -> F:
+        @wraps(command)
+        def joined(
+            kafka: str | None, kafka_config: Path | None, kafka_setting: Sequence[str], **rest: Any
+        ) -> Any:
+            found = brokers(kafka, kafka_config, kafka_setting)
+            if found is None and is_required:
+                raise click.MissingParameter(param_hint="'--kafka'", param_type="option")
+            return command(kafka=found, **rest)
+
+        for option in (
+            setting(
+                "kafka-setting",
+                multiple=True,
+                type=Unsplit(),
+                metavar="NAME=VALUE",
+                help="One of librdkafka's; repeat it.",
+            ),
+            setting(
+                "kafka-config", type=FILE, help="A file of librdkafka's settings, such as for TLS and SASL."
+            ),
+            setting("kafka", type=BROKERS, help=meaning),
+        ):
+            option(joined)
+        return cast(F, joined)
+
+    return decorate
+
+
+def kafka(command: F) -> F:
+    return _kafka(True, "Kafka's bootstrap servers.  [required]")(command)
+
+
+def kafka_unless_dry(command: F) -> F:
+    return _kafka(False, "Kafka's bootstrap servers. A dry run needs none.")(command)
+
+
+def kafka_unless_files(command: F) -> F:
+    return _kafka(False, "With no FILE, read the topics from these brokers.")(command)
 
 
 def open_store(url: str) -> Connection:

@@ -11,6 +11,7 @@ from materializer.cli.inputs import Input, from_files
 from materializer.core.events import MemoryEvent
 from materializer.core.places import DEFAULT_TOPIC
 from materializer.errors import MaterializerError
+from materializer.log.clients import Brokers
 from materializer.log.producer import Sender
 from materializer.log.publishing import Spool
 
@@ -23,7 +24,7 @@ from materializer.log.publishing import Spool
 )
 @options.as_json
 @options.config
-def publish(files: Sequence[Path], kafka: str, topic: str, as_json: bool) -> None:
+def publish(files: Sequence[Path], kafka: Brokers, topic: str, as_json: bool) -> None:
     """Send JSON Lines or Avro container files to Kafka. If any event is bad, nothing is sent."""
     source = Input(from_files(files), "checking")
     with closing(Spool()) as spool:

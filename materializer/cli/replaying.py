@@ -8,11 +8,13 @@ from typing import Any
 
 import click
 
-from materializer.cli import options, output
+from materializer.cli import admission, options, output
 from materializer.cli.inputs import Input, from_files, from_kafka
 from materializer.cli.reading import read_fields
 from materializer.errors import MaterializerError, Refused
 from materializer.log import snapshot_file
+from materializer.log.clients import Brokers
+from materializer.log.confluent import Registries
 from materializer.log.history import Bound
 from materializer.log.shuffling import disorder
 from materializer.ops.comparison import Comparison, compare
@@ -45,7 +47,8 @@ class _Bound(click.ParamType[int | datetime]):
     type=click.Path(dir_okay=False, path_type=Path),
     help="Write one read for each memory that the events name.",
 )
-@options.setting("kafka", type=options.BROKERS, help="With no FILE, read the topics from these brokers.")
+@options.kafka_unless_files
+@admission.registries
 @options.topics
 @click.option("--partition", type=click.IntRange(0, 2**31 - 1), multiple=True, help="[default: all]")
 @click.option("--from", "start", type=_Bound(), help="[default: the oldest record]")
@@ -59,7 +62,8 @@ class _Bound(click.ParamType[int | datetime]):
 def replay(
     files: Sequence[Path],
     memories: Path | None,
-    kafka: str | None,
+    kafka: Brokers | None,
+    schema_registry: Registries,
     topic: Sequence[str],
     partition: Sequence[int],
     start: Bound,
@@ -80,7 +84,7 @@ def replay(
     if files:
         source = Input(from_files(files), "replaying")
     elif kafka is not None:
-        source = Input(from_kafka(kafka, topic, partition, start, end), "replaying")
+        source = Input(from_kafka(kafka, schema_registry, topic, partition, start, end), "replaying")
     else:
         raise click.UsageError("give FILE..., or --kafka")
     other = None if live is None else options.open_store(live)

@@ -8,9 +8,12 @@ from collections.abc import Callable
 import click
 import structlog
 
-from materializer.cli import logs, options
+from materializer.cli import admission, logs, options
 from materializer.core import limits
+from materializer.core.tenancy import Tenancy
 from materializer.errors import Refused
+from materializer.log.clients import Brokers
+from materializer.log.confluent import Registries
 from materializer.replica.settings import WorkerSettings
 from materializer.store.commit import AuditLimits
 from materializer.store.connection import Connection
@@ -38,6 +41,8 @@ def _duration(name: str, default_ms: int, least: str, meaning: str) -> Callable[
 @options.kafka
 @options.redis
 @options.topics
+@admission.registries
+@admission.tenants
 @options.setting(
     "member", multiple=True, type=options.REPLICA, help="A replica of the deployment; repeat it."
 )
@@ -97,9 +102,11 @@ def _duration(name: str, default_ms: int, least: str, meaning: str) -> Callable[
 @options.config
 def run(
     replica: str,
-    kafka: str,
+    kafka: Brokers,
     redis: str,
     topic: tuple[str, ...],
+    schema_registry: Registries,
+    tenants: Tenancy,
     member: tuple[str, ...],
     audit_mib: int,
     audit_days: int,
@@ -125,7 +132,18 @@ def run(
         Durability(wait_replicas, wait_aof),
     )
     settings = WorkerSettings(
-        replica, kafka, topics, members, audit, durability, lease, away, repair_after, settle_forks != "never"
+        replica,
+        kafka,
+        topics,
+        members,
+        audit,
+        durability,
+        lease,
+        away,
+        repair_after,
+        settle_forks != "never",
+        schema_registry,
+        tenants,
     )
     with Connection(redis) as connection:
         worker = Worker(settings, connection)

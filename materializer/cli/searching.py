@@ -10,6 +10,7 @@ from materializer import Memories, Version
 from materializer.cli import options, output, values
 from materializer.core import limits, names
 from materializer.errors import MaterializerError, Refused
+from materializer.log.clients import Brokers
 from materializer.replica import indexer
 from materializer.store import vectors
 
@@ -95,7 +96,7 @@ def add(
     key: str,
     place: tuple[int, int],
     vector: list[float],
-    kafka: str,
+    kafka: Brokers,
     topic: str | None,
     redis: str,
     as_json: bool,

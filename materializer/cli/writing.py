@@ -11,6 +11,7 @@ from materializer import Memories, Version, Written
 from materializer.cli import options, output, values
 from materializer.core.events import LONG_MAX
 from materializer.errors import RevisionMismatch
+from materializer.log.clients import Brokers
 
 _wait = click.option("--wait/--no-wait", default=True, help="Return only once this replica has applied it.")
 _generation = click.option(
@@ -69,7 +70,7 @@ def _prepare(
     file: Path | None,
     sources: Sequence[tuple[str, str, tuple[int, int]]],
     redis: str,
-    kafka: str,
+    kafka: Brokers,
     topic: str | None,
     writer_epoch: int | None,
     scope_lifetime: Sequence[tuple[str, timedelta | None]],
@@ -151,7 +152,7 @@ def invalidate(
     key: str,
     revisions: Sequence[int],
     redis: str,
-    kafka: str,
+    kafka: Brokers,
     topic: str | None,
     as_json: bool,
     **rest: Any,

@@ -8,6 +8,7 @@ from typing import Final
 from materializer.core.events import MemoryEvent
 from materializer.core.places import DEFAULT_TOPIC
 from materializer.errors import Refused, Unavailable
+from materializer.log.clients import Brokers
 from materializer.log.courier import Courier
 from materializer.store import keys, meta, reservations, setup
 from materializer.store.connection import Connection
@@ -19,7 +20,7 @@ class Link:
     """Kafka is left alone until something is sent, so that a reader needs no broker."""
 
     def __init__(
-        self, redis: str, kafka: str | None, topic: str | None, timeout_s: float = TIMEOUT_S
+        self, redis: str, kafka: Brokers | None, topic: str | None, timeout_s: float = TIMEOUT_S
     ) -> None:
         self.connection = Connection(redis)
         self.timeout_s = timeout_s

@@ -19,6 +19,7 @@ from materializer.core.reads import HeadInfo, Read, State
 from materializer.core.receipts import Closure, Receipt
 from materializer.core.versions import Version, Versioned
 from materializer.errors import BadArgument, BadRecord
+from materializer.log.clients import Brokers, Configured
 from materializer.store import reader
 
 H = TypeVar("H")
@@ -27,7 +28,8 @@ H = TypeVar("H")
 class Memories:
     """One tenant's memories, at one replica. Threads can share it.
 
-    Without `kafka` it can only read. `topic` defaults to the replica's home topic, and `writer_epoch` to the
+    `kafka` is the brokers' address, or librdkafka's settings with it. Without it the client can only read.
+    `topic` defaults to the replica's home topic, and `writer_epoch` to the
     region's. `lifetimes` changes the default lifetime of scopes, where None is for ever. `embed` makes the
     vector of each write and of a query in words. With `max_peer_lag`, reads fail unless all that any member
     had written that long ago is applied here. `timeout` bounds each wait for the replica.
@@ -38,7 +40,7 @@ class Memories:
         tenant: str,
         *,
         redis: str,
-        kafka: str | None = None,
+        kafka: Brokers | Mapping[str, Any] | None = None,
         topic: str | None = None,
         writer_epoch: int | None = None,
         lifetimes: Mapping[str, timedelta | None] = arguments.LIFETIMES,
@@ -50,7 +52,8 @@ class Memories:
         self._lifetimes_ms = arguments.lifetimes_ms(lifetimes)
         self._writer_epoch, self._embed = arguments.number("writer_epoch", writer_epoch), embed
         self._lag_ms = None if max_peer_lag is None else arguments.milliseconds("max_peer_lag", max_peer_lag)
-        self._link = Link(redis, kafka, topic, arguments.milliseconds("timeout", timeout) / 1000)
+        brokers = Configured(kafka) if isinstance(kafka, Mapping) else kafka
+        self._link = Link(redis, brokers, topic, arguments.milliseconds("timeout", timeout) / 1000)
         self._connection = self._link.connection
 
     def __enter__(self) -> Self:

@@ -19,6 +19,7 @@ from materializer.drill.record import FORMAT, Act, Record, Sent
 from materializer.drill.script import WORKFLOW, Script
 from materializer.drill.watcher import Watcher
 from materializer.errors import Refused, Unavailable
+from materializer.log.clients import Brokers
 from materializer.ops.findings import timestamp
 from materializer.sandbox.pair import NAMES, Pair
 from materializer.store.reader import now_ms
@@ -29,7 +30,7 @@ _REPLAYED: Final = 300  # Records of each partition that a mirror copies again w
 
 class Site(NamedTuple):
     redis: str
-    kafka: str
+    kafka: Brokers
     topic: str | None = None
 
 

@@ -11,6 +11,7 @@ from confluent_kafka import Consumer, KafkaError, KafkaException, Message, Topic
 from materializer.core.places import Partition, Position
 from materializer.errors import Refused, Unavailable
 from materializer.log import clients
+from materializer.log.clients import Brokers
 
 log = structlog.get_logger()
 
@@ -30,7 +31,7 @@ class Fetched:
 class GroupConsumer:
     """After a rebalance, `assigned` has changed, `is_fetching` is false, and nothing comes until `start`."""
 
-    def __init__(self, brokers: str, group: str, topics: Sequence[str]) -> None:
+    def __init__(self, brokers: Brokers, group: str, topics: Sequence[str]) -> None:
         self.assigned: list[Partition] = []
         self.is_fetching = False
         self._consumer = Consumer(

@@ -8,13 +8,14 @@ from confluent_kafka import KafkaError, KafkaException, Message
 from materializer.core.events import MemoryEvent
 from materializer.errors import Unavailable
 from materializer.log import clients, framing
+from materializer.log.clients import Brokers
 from materializer.log.producer import event_producer
 
 _POLL_S: Final = 0.002  # Another thread's poll may take our answer, so ours must end by itself.
 
 
 class Courier:
-    def __init__(self, brokers: str, topic: str, delivery_ms: int) -> None:
+    def __init__(self, brokers: Brokers, topic: str, delivery_ms: int) -> None:
         self._brokers, self._topic = brokers, topic
         self._producer = event_producer(brokers, linger_ms=0, delivery_ms=delivery_ms)
 

@@ -63,7 +63,8 @@ def _opening_fault(value: bytes | None) -> str:
     if not value:
         return "the value is empty"
     if value.startswith(b"\0"):
-        return f"the value looks like Confluent Schema Registry framing or a bare Avro body; {remedy}"
+        looks = "the value looks like Confluent Schema Registry framing or a bare Avro body"
+        return f"{looks}; give this topic a --schema-registry, or {remedy}"
     if value.lstrip().startswith((b"{", b"[")):
         return f"the value looks like JSON; {remedy}"
     if not value.startswith(MARKER):

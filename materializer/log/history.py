@@ -5,11 +5,12 @@ from collections.abc import Collection, Iterator
 from datetime import datetime
 from typing import Final, TypeAlias
 
-from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
+from confluent_kafka import Consumer, KafkaError, KafkaException, Message, TopicPartition
 
 from materializer.core.places import Partition
 from materializer.errors import Refused, Unavailable
 from materializer.log import clients
+from materializer.log.clients import Brokers
 
 Bound: TypeAlias = int | datetime | None
 """An offset, which holds for every partition, or a time by the records' timestamps."""
@@ -18,8 +19,8 @@ _TIMEOUT_S: Final = 10.0
 
 
 def read_range(
-    brokers: str, topic: str, start: Bound, end: Bound, only: Collection[int] = ()
-) -> Iterator[tuple[Partition, int, bytes | None]]:
+    brokers: Brokers, topic: str, start: Bound, end: Bound, only: Collection[int] = ()
+) -> Iterator[tuple[Partition, int, Message]]:
     """Committed records from `start` and before `end`, with their offsets. `only` picks partitions."""
     consumer = Consumer(
         clients.settings(
@@ -73,7 +74,7 @@ def _span(consumer: Consumer, partition: Partition, start: Bound, end: Bound) ->
 
 def _read(
     consumer: Consumer, topic: str, spans: dict[int, range]
-) -> Iterator[tuple[Partition, int, bytes | None]]:
+) -> Iterator[tuple[Partition, int, Message]]:
     consumer.assign([TopicPartition(topic, number, span.start) for number, span in spans.items()])
     deadline = time.monotonic() + _TIMEOUT_S
     while spans:
@@ -86,7 +87,7 @@ def _read(
             raise KafkaException(error)
         if number in spans:
             if error is None and offset in spans[number]:
-                yield Partition(topic, number), offset, message.value()
+                yield Partition(topic, number), offset, message
             if error is not None or offset + 1 >= spans[number].stop:
                 del spans[number]
                 consumer.pause([TopicPartition(topic, number)])

@@ -11,6 +11,7 @@ from materializer.core.events import MemoryEvent
 from materializer.core.facts import Repair
 from materializer.errors import BadRecord
 from materializer.log import clients, control, framing
+from materializer.log.clients import Brokers
 
 log = structlog.get_logger()
 
@@ -18,7 +19,7 @@ DELIVERY_MS: Final = 5000
 
 
 class Outbox:
-    def __init__(self, brokers: str, topic: str) -> None:
+    def __init__(self, brokers: Brokers, topic: str) -> None:
         self._brokers, self._topic = brokers, topic
         self._failure: str | None = None
         self._producer = self._connect()

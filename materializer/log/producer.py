@@ -6,11 +6,12 @@ from confluent_kafka import KafkaError, KafkaException, Message, Producer
 
 from materializer.errors import Unavailable
 from materializer.log import clients
+from materializer.log.clients import Brokers
 
 _CONNECT_S: Final = 10.0
 
 
-def event_producer(brokers: str, linger_ms: int, delivery_ms: int) -> Producer:
+def event_producer(brokers: Brokers, linger_ms: int, delivery_ms: int) -> Producer:
     """Partitions by key as Java's producer does. Retries neither duplicate nor reorder."""
     return Producer(
         clients.settings(
@@ -30,7 +31,7 @@ def event_producer(brokers: str, linger_ms: int, delivery_ms: int) -> Producer:
 class Sender:
     """Streams records from one thread."""
 
-    def __init__(self, brokers: str, topic: str) -> None:
+    def __init__(self, brokers: Brokers, topic: str) -> None:
         self.delivered = 0
         self._brokers, self._topic = brokers, topic
         self._failure: str | None = None

@@ -11,6 +11,7 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 from materializer.core.places import Partition, log_id
 from materializer.errors import Refused, Unavailable
 from materializer.log import clients
+from materializer.log.clients import Brokers
 
 _TIMEOUT_S: Final = 3.0
 
@@ -27,7 +28,7 @@ class Topic:
 
 
 class Topics:
-    def __init__(self, brokers: str) -> None:
+    def __init__(self, brokers: Brokers) -> None:
         self._brokers = brokers
         self._admin = AdminClient(clients.settings(brokers, allow_auto_create_topics=False))
         self._asked: dict[Any, Future[Any]] = {}

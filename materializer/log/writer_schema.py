@@ -1,10 +1,11 @@
-"""Vets the schema that a container was written with, and rewrites it to read as plain values.
+"""Vets the schema that a container or a record was written with, and rewrites it to read as plain values.
 
 The result describes the same bytes. It has no named references, no defaults and no zero-width fields,
 so the work of reading a record is bounded by its size.
 """
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from fastavro import parse_schema
@@ -33,10 +34,12 @@ LOGICAL_READERS["long-materializer-symbol"] = _read_symbol
 LOGICAL_READERS["long-materializer-ms"] = _read_ms
 
 
-def plain_schema(text: bytes) -> Any:
+def plain_schema(text: bytes | str, references: Iterable[str] = ()) -> Any:
     """The parsed schema to read with. Raises MaterializerError if it is invalid or unsafe to read."""
     try:
         named: dict[str, Any] = {}
+        for each in references:
+            parse_schema(json.loads(each), named)
         written = parse_schema(json.loads(text), named)
         if not isinstance(written, dict) or written["type"] != "record":
             raise _refused("is not a record")

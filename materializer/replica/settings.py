@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from materializer.core.tenancy import Tenancy
+from materializer.log.clients import Brokers
+from materializer.log.confluent import Registries
 from materializer.store.commit import AuditLimits
 from materializer.store.durability import Durability
 
@@ -9,7 +12,7 @@ from materializer.store.durability import Durability
 @dataclass(frozen=True)
 class WorkerSettings:
     replica: str
-    kafka: str
+    kafka: Brokers
     topics: tuple[str, ...]  # The first is home.
     members: tuple[str, ...] = ()
     audit: AuditLimits = field(default_factory=AuditLimits)
@@ -18,3 +21,5 @@ class WorkerSettings:
     away_ms: int = 60_000
     repair_after_ms: int = 30_000
     settles_forks: bool = False
+    registries: Registries = field(default_factory=Registries)
+    tenancy: Tenancy = field(default_factory=Tenancy)

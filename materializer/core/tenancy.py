@@ -1,0 +1,27 @@
+"""Which tenants a replica may hold, and which each topic may carry."""
+
+from msgspec import Struct
+
+
+class Allowed(Struct, frozen=True, forbid_unknown_fields=True):
+    """Names are compared as they are: no character of one is a wildcard."""
+
+    tenants: frozenset[str] = frozenset()
+    prefixes: tuple[str, ...] = ()
+
+    def __contains__(self, tenant: str) -> bool:
+        return tenant in self.tenants or tenant.startswith(self.prefixes)
+
+
+class Tenancy(Struct, frozen=True, forbid_unknown_fields=True):
+    """What it does not mention is open to every tenant."""
+
+    replica: Allowed | None = None
+    topics: dict[str, Allowed] = {}
+
+    def objection(self, tenant: str, topic: str | None = None) -> str | None:
+        if self.replica is not None and tenant not in self.replica:
+            return "this replica may not hold that tenant"
+        if topic in self.topics and tenant not in self.topics[topic]:
+            return f"topic {topic} may not carry that tenant"
+        return None
