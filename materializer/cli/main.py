@@ -9,6 +9,7 @@ import click
 from materializer.cli import (
     bootstrap,
     browsing,
+    doctor,
     drill,
     epochs,
     feed,
@@ -18,6 +19,7 @@ from materializer.cli import (
     members,
     output,
     publishing,
+    quarantine,
     reading,
     records,
     regions,
@@ -42,8 +44,9 @@ def materializer() -> None:
 
 
 _OPERATING = (bootstrap, drill, epochs, members, records, regions, replaying, run, sandbox, status, waiting)
+_ON_CALL = (doctor, quarantine)
 _USING = (browsing, feed, forgetting, importing, publishing, reading, searching, writing)
-for module in (*_OPERATING, *_USING):
+for module in (*_OPERATING, *_ON_CALL, *_USING):
     for command in module.COMMANDS:
         materializer.add_command(command)
 
