@@ -12,7 +12,8 @@ from materializer.store.connection import Connection
 
 if __name__ == "__main__":
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
-    url, settings = json.decode(sys.stdin.readline(), type=tuple[str, WorkerSettings])
+    url, name, kafka, topics, members, timings = json.decode(sys.stdin.readline())
+    settings = WorkerSettings(name, kafka, tuple(topics), tuple(members), **timings)
     (listener := Thread(target=sys.stdin.read, daemon=True)).start()
     with Connection(url) as connection:
         Worker(settings, connection).run(lambda: not listener.is_alive())

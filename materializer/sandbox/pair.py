@@ -14,7 +14,6 @@ from materializer.core.places import DEFAULT_TOPIC
 from materializer.errors import MaterializerError
 from materializer.log.embedded import embedded_broker
 from materializer.log.mirror import mirror
-from materializer.replica.settings import WorkerSettings
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import meta
 from materializer.store.connection import Connection
@@ -43,7 +42,7 @@ class Pair:
             with Connection(self.redis[name].url) as connection:
                 meta.open_for_writing(connection, name)
             stack.callback(self.stop, name, 0)
-            self.start(name)
+            self.start(name, is_returning=False)
         self.heal()
 
     def check(self) -> None:
@@ -57,16 +56,17 @@ class Pair:
             if job.done():
                 job.result()
 
-    def start(self, name: str) -> None:
-        settings = WorkerSettings(
-            name, self.kafka[name], _topics(name), NAMES, lease_ms=_LEASE_MS, away_ms=_AWAY_MS
-        )
+    def start(self, name: str, is_returning: bool = True) -> None:
+        timings = {"lease_ms": _LEASE_MS}
+        if is_returning:  # A stall on a busy machine must not count as an outage while the mirrors are cut.
+            timings["away_ms"] = _AWAY_MS
+        settings = self.redis[name].url, name, self.kafka[name], _topics(name), NAMES, timings
         command = [sys.executable, "-P", "-m", "materializer.sandbox.child"]
         worker = self._workers[name] = subprocess.Popen(
             command, stdin=subprocess.PIPE, bufsize=0, start_new_session=True
         )
         if worker.stdin is not None:
-            worker.stdin.write(json.encode((self.redis[name].url, settings)) + b"\n")
+            worker.stdin.write(json.encode(settings) + b"\n")
 
     def stop(self, name: str, patience_s: float = 10) -> None:
         if worker := self._workers.pop(name, None):
