@@ -10,7 +10,7 @@ from materializer.cli import options, output
 from materializer.cli.reading import read_fields
 
 
-def _print_next(cursor: str | None) -> None:
+def print_next(cursor: str | None) -> None:
     if cursor is not None:
         click.echo(f"more: add --cursor {cursor}")
 
@@ -45,10 +45,10 @@ def list_memories(
         for each in page
     ]
     output.print_table(["WORKFLOW", "KEY", "STATE", "REVISION", "SCOPE"], rows)
-    _print_next(page.cursor)
+    print_next(page.cursor)
 
 
-def _print_entries(entries: Iterable[HistoryEntry], with_content: bool) -> None:
+def print_entries(entries: Iterable[HistoryEntry], with_content: bool) -> None:
     headings = ["REVISION", "STATE", "EPOCH", "HASH", "INVALIDATES", "SOURCES", "CONTENT"]
     rows = [
         [
@@ -77,8 +77,8 @@ def history(
         page = memories.history(workflow, key, limit=limit, cursor=cursor)
     if as_json:
         return output.print_json({"versions": page.items, "cursor": page.cursor})
-    _print_entries(page, with_content=False)
-    _print_next(page.cursor)
+    print_entries(page, with_content=False)
+    print_next(page.cursor)
 
 
 @click.command()
@@ -88,7 +88,7 @@ def heads(tenant: str, workflow: str, key: str, redis: str, as_json: bool) -> No
     """Print the heads of a fork with their content, to choose among for `resolve`."""
     with Memories(tenant, redis=redis) as memories:
         entries = memories.heads(workflow, key)
-    output.print_json({"heads": entries}) if as_json else _print_entries(entries, with_content=True)
+    output.print_json({"heads": entries}) if as_json else print_entries(entries, with_content=True)
 
 
 COMMANDS = [list_memories, history, heads]

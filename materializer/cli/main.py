@@ -7,11 +7,14 @@ import traceback
 import click
 
 from materializer.cli import (
+    auditing,
     bootstrap,
     browsing,
+    conflicts,
     doctor,
     drill,
     epochs,
+    explaining,
     feed,
     forgetting,
     importing,
@@ -44,7 +47,7 @@ def materializer() -> None:
 
 
 _OPERATING = (bootstrap, drill, epochs, members, records, regions, replaying, run, sandbox, status, waiting)
-_ON_CALL = (doctor, quarantine)
+_ON_CALL = (auditing, conflicts, doctor, explaining, quarantine)
 _USING = (browsing, feed, forgetting, importing, publishing, reading, searching, writing)
 for module in (*_OPERATING, *_ON_CALL, *_USING):
     for command in module.COMMANDS:

@@ -1,4 +1,4 @@
-"""`audit`, `holes` and `actions`: what is on the record."""
+"""`holes` and `actions`: what is on the record."""
 
 import click
 from msgspec.structs import asdict
@@ -7,24 +7,7 @@ from materializer.cli import options, output
 from materializer.errors import MaterializerError
 from materializer.ops.findings import timestamp
 from materializer.store import actions as action_store
-from materializer.store import audit as audit_store
 from materializer.store import holes as hole_store
-
-
-@click.command()
-@options.redis
-@click.option("--tenant", type=options.NAME, help="Only this tenant's deliveries.")
-@click.option("--event-id", type=options.NAME, help="Only deliveries with this event ID.")
-@options.as_json
-@options.config
-def audit(redis: str, tenant: str | None, event_id: str | None, as_json: bool) -> None:
-    """Print the audit trail, oldest first: one record for each delivery."""
-    records = (
-        {"at": timestamp(at_ms), **asdict(each), "keyed_hash": each.keyed_hash and each.keyed_hash.hex()}
-        for at_ms, each in audit_store.trail(options.open_store(redis))
-        if tenant in (None, each.tenant_id) and event_id in (None, each.event_id)
-    )
-    output.print_records("deliveries", records, as_json)
 
 
 @click.command()
@@ -76,4 +59,4 @@ def accept(ids: tuple[str, ...], reason: str, by: str, redis: str, as_json: bool
     )
 
 
-COMMANDS = [actions, audit, holes]
+COMMANDS = [actions, holes]

@@ -99,7 +99,7 @@ def _with_content(arguments: dict[str, Any]) -> dict[str, Any]:
     return arguments
 
 
-def _confirm(written: Written, as_json: bool) -> None:
+def confirm(written: Written, as_json: bool) -> None:
     verb = "an earlier attempt wrote" if written.is_retry else "wrote"
     output.print_either(
         written, f"{verb} revision {written.revision} of generation {written.generation}", as_json
@@ -113,7 +113,7 @@ def _confirm(written: Written, as_json: bool) -> None:
 def write(as_json: bool, **given: Any) -> None:
     """Write the next revision of a memory."""
     memories, arguments = _prepare(**given)
-    _confirm(memories.write(**_with_content(arguments)), as_json)
+    confirm(memories.write(**_with_content(arguments)), as_json)
 
 
 @click.command()
@@ -122,23 +122,38 @@ def write(as_json: bool, **given: Any) -> None:
 def correct(as_json: bool, **given: Any) -> None:
     """Write the next revision, and declare the one that it replaces wrong."""
     memories, arguments = _prepare(**given)
-    _confirm(memories.correct(**_with_content(arguments)), as_json)
+    confirm(memories.correct(**_with_content(arguments)), as_json)
+
+
+def resolving(command: options.F) -> options.F:
+    pick = click.option("--pick", metavar="HASH", help="Keep the head whose content hash starts so.")
+    return _authoring(pick(command))
+
+
+def prepare_resolution(pick: str | None, **given: Any) -> tuple[Memories, dict[str, Any]]:
+    """The client, and the arguments of its `resolve`."""
+    memories, arguments = _prepare(**given)
+    if bool(pick) == (arguments["content"] is not None):
+        raise click.UsageError("give either --pick, or CONTENT or --file")
+    held = memories.get(arguments["workflow"], arguments["key"]).heads  # Fails early if reads are off.
+    if pick:
+        if len(matches := [head for head in held if head.content_hash.startswith(pick.lower())]) != 1:
+            raise RevisionMismatch(
+                f"{len(matches)} heads have a hash that starts so; see `materializer conflicts show`"
+            )
+        arguments["pick"] = matches[0]
+    return memories, arguments
 
 
 @click.command()
-@_authoring
-@click.option("--pick", metavar="HASH", help="Keep the head whose content hash starts so.")
+@resolving
 def resolve(pick: str | None, as_json: bool, **given: Any) -> None:
-    """Close a fork with merged content, or by picking one of `materializer heads`."""
-    memories, arguments = _prepare(**given)
-    if pick:
-        held = memories.get(arguments["workflow"], arguments["key"]).heads
-        if len(matches := [head for head in held if head.content_hash.startswith(pick.lower())]) != 1:
-            raise RevisionMismatch(
-                f"{len(matches)} heads have a hash that starts so; see `materializer heads`"
-            )
-        arguments["pick"] = matches[0]
-    _confirm(memories.resolve(**arguments), as_json)
+    """Close a fork with merged content, or by picking one of `materializer heads`.
+
+    This is a writer's command. An operator uses `conflicts resolve`, which records who and why.
+    """
+    memories, arguments = prepare_resolution(pick, **given)
+    confirm(memories.resolve(**arguments), as_json)
 
 
 @click.command()

@@ -1,12 +1,12 @@
 """Lists the writes that wait for lineage which neither the log nor a peer has supplied."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage
 from materializer.core.names import Id
-from materializer.core.records import WAITING
+from materializer.core.records import WAITING, Write
 from materializer.ops.findings import timestamp
 from materializer.store import scanning, waits
 from materializer.store.connection import Connection
@@ -44,8 +44,8 @@ def _gaps(ledger: Ledger, id_: Id) -> Iterator[Gap]:
             missing = f"the forget of generation {generation - 1}"
             yield Gap(id_.hex(), memory.names, generation, writes, since, missing, "publish that forget")
         elif generation == live and state.waiting:
-            missing, remedy = _first_missing(ledger.edit_lineage(id_, generation))
-            yield Gap(id_.hex(), memory.names, generation, state.waiting, since, missing, remedy)
+            missing, way_out = _first_missing(ledger.edit_lineage(id_, generation))
+            yield Gap(id_.hex(), memory.names, generation, state.waiting, since, missing, way_out)
 
 
 def _first_missing(lineage: Lineage) -> tuple[str, str]:
@@ -57,12 +57,26 @@ def _first_missing(lineage: Lineage) -> tuple[str, str]:
         if pending.status == WAITING and not pending.is_archived
     ]
     revision, write = waiting[0]
-    missing = f"revision {revision} is about to join"
-    for lower, content_hash in [*write.merges, (revision - 1, write.parent_hash)]:
-        versions = lineage.peek(lower).versions
+    lacked = lacked_by(lineage, revision, write)
+    return describe(*lacked) if lacked else f"revision {revision} is about to join", remedy(lineage, waiting)
+
+
+def lacked_by(lineage: Lineage, revision: int, write: Write) -> tuple[int, bytes | None] | None:
+    """A parent or merged version that has not joined."""
+    for lower, content_hash in [(revision - 1, write.parent_hash), *reversed(write.merges)]:
+        versions = lineage.revision(lower).versions
         if not versions or (content_hash and content_hash not in versions):
-            missing = f"revision {lower}" + (f" with hash {content_hash.hex()}" if content_hash else "")
+            return lower, content_hash
+    return None
+
+
+def describe(revision: int, content_hash: bytes | None) -> str:
+    return f"revision {revision}" + (f" with hash {content_hash.hex()}" if content_hash else "")
+
+
+def remedy(lineage: Lineage, waiting: Sequence[tuple[int, Write]]) -> str:
+    """`waiting` has every waiting write of the lineage, ascending."""
     top = max(waiting[-1][0], lineage.state.top)
     epochs = [each.writer_epoch for _, each in waiting]
     epoch = max(epochs + [head.writer_epoch for head in lineage.state.heads.values()])
-    return missing, f"publish it again, or write a baseline at revision {top + 1} with writer_epoch {epoch}"
+    return f"publish it again, or write a baseline at revision {top + 1} with writer_epoch {epoch}"

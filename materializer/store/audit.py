@@ -1,15 +1,15 @@
 """The audit trail: what became of every delivery. It holds names and keyed hashes, never content."""
 
 from collections.abc import Iterator
-from typing import Final
+from typing import Final, NamedTuple
 
 from msgspec import Struct, msgpack
 
 from materializer.core.events import MemoryEvent
 from materializer.core.intake import Verdict
-from materializer.core.names import hasher
+from materializer.core.names import Id, hasher, id_of
 from materializer.store import keys, streams
-from materializer.store.connection import Connection
+from materializer.store.connection import Connection, fields
 
 
 class Delivery(Struct, array_like=True, gc=False):
@@ -38,6 +38,28 @@ class Delivery(Struct, array_like=True, gc=False):
     keyed_hash: bytes | None = None
 
 
+class Filter(NamedTuple):
+    """A delivery has to fit all that is given."""
+
+    since_ms: int | None = None
+    until_ms: int | None = None  # Not included.
+    tenant_id: str | None = None
+    workflow_id: str | None = None
+    memory_key: str | None = None
+    owner: Id = b""  # Of a tenant, a workflow or a memory.
+    kind: str | None = None
+    outcomes: tuple[str, ...] = ()
+    operation_id: str | None = None
+    event_id: str | None = None
+    any_id: str | None = None  # Either of those two.
+
+
+class Reach(NamedTuple):
+    oldest_ms: int | None
+    is_trimmed: bool
+
+
+_EXACT: Final = ("tenant_id", "workflow_id", "memory_key", "kind", "operation_id", "event_id")
 _ENTRY: Final = msgpack.Decoder(list[Delivery])
 
 
@@ -45,6 +67,10 @@ class Auditor:
     def __init__(self, key: bytes) -> None:
         # A plain hash would let anyone with the trail confirm a guess at short content.
         self._keyed = hasher(16, key)
+
+    def keyed(self, content_hash: bytes) -> bytes:
+        """What the trail has in place of a content hash."""
+        return self._keyed(content_hash.hex().encode())
 
     def describe(self, source: str, offset: int, event: MemoryEvent, verdict: Verdict) -> Delivery:
         content_hash = event.content_hash
@@ -79,9 +105,42 @@ def pack_entry(deliveries: list[Delivery]) -> bytes:
 
 def trail(connection: Connection) -> Iterator[tuple[int, Delivery]]:
     """Every delivery still held, oldest first, with the time of its commit in ms."""
-    for entry in streams.scan(connection, keys.AUDIT, page=8):
-        for delivery in _ENTRY.decode(entry.value):
-            yield entry.at_ms, delivery
+    return search(connection, Filter())
+
+
+def search(connection: Connection, wanted: Filter) -> Iterator[tuple[int, Delivery]]:
+    """The part of the `trail` that fits. It reads all of the time range, since the trail has no index."""
+    exact = {name: value for name in _EXACT if (value := getattr(wanted, name)) is not None}
+    # Text is packed as it is, so most entries can be passed over without being decoded.
+    needles = [text.encode() for text in (*exact.values(), wanted.any_id or "")]
+    after = f"{wanted.since_ms - 1}-{2**64 - 1}" if wanted.since_ms else ""
+    for entry in streams.scan(connection, keys.AUDIT, page=8, after=after):
+        if wanted.until_ms is not None and entry.at_ms >= wanted.until_ms:
+            return
+        if all(needle in entry.value for needle in needles):
+            for each in _ENTRY.decode(entry.value):
+                if all(getattr(each, name) == value for name, value in exact.items()) and _fits(each, wanted):
+                    yield entry.at_ms, each
+
+
+def _fits(delivery: Delivery, wanted: Filter) -> bool:
+    if wanted.outcomes and delivery.outcome not in wanted.outcomes:
+        return False
+    if wanted.any_id is not None and wanted.any_id not in (delivery.operation_id, delivery.event_id):
+        return False
+    return not wanted.owner or (
+        delivery.tenant_id is not None
+        and id_of(delivery.tenant_id, delivery.workflow_id, delivery.memory_key).startswith(wanted.owner)
+    )
+
+
+def reach(connection: Connection) -> Reach:
+    """How far back the trail goes, and whether it has ever dropped an entry."""
+    if not connection.call("EXISTS", keys.AUDIT):
+        return Reach(None, False)
+    info = fields(connection.call("XINFO", "STREAM", keys.AUDIT))
+    oldest = streams.Entry(info[b"recorded-first-entry-id"].decode(), b"")
+    return Reach(oldest.at_ms if info[b"length"] else None, info[b"entries-added"] != info[b"length"])
 
 
 def since(connection: Connection, after: str) -> Iterator[tuple[str, list[Delivery]]]:
