@@ -256,6 +256,7 @@ def test_content_takes_the_flag_and_a_lease(store):
     assert "<" not in text(store, *show) + text(store, *show, "--json")
     assert "<one@1>" in text(store, *explain, "--content")
     assert "<left>" in text(store, *show, "--content")
+    assert "current, with no fork" in text(store, "conflicts", "show", "t", "w", "one")
     store.connection.call("DEL", keys.LEASE)
     for command in ((*explain, "--content"), (*show, "--content"), ("conflicts", "list"), ("trace", "op")):
         printed, found = text(store, *command), ask(store, *command)

@@ -79,4 +79,5 @@ def remedy(lineage: Lineage, waiting: Sequence[tuple[int, Write]]) -> str:
     top = max(waiting[-1][0], lineage.state.top)
     epochs = [each.writer_epoch for _, each in waiting]
     epoch = max(epochs + [head.writer_epoch for head in lineage.state.heads.values()])
-    return f"publish it again, or write a baseline at revision {top + 1} with writer_epoch {epoch}"
+    baseline = f"a baseline at revision {top + 1} with writer_epoch {epoch}"
+    return f"publish the missing write again, or write {baseline}"
