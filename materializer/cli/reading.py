@@ -1,12 +1,9 @@
 """`get`: what a replica serves."""
 
-from dataclasses import asdict
-from typing import Any
-
 import click
 
 from materializer.cli import options, output
-from materializer.core.reads import Read
+from materializer.ops.forms import read_fields as read_fields
 from materializer.store import reader
 from materializer.store.connection import Connection
 
@@ -19,11 +16,6 @@ _WHY_WITHHELD = {
     "unproven": "a source has not arrived, is in doubt or leads back to it, or writes are still joining",
     "expired": "its expires_at has passed",
 }
-
-
-def read_fields(read: Read) -> dict[str, Any]:
-    """The JSON form of a read. It has no field that only a current memory has unless this one is."""
-    return {name: value for name, value in asdict(read).items() if value is not None or name == "generation"}
 
 
 @click.command()

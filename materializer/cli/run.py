@@ -4,11 +4,12 @@ import gc
 import signal
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 import click
 import structlog
 
-from materializer.cli import admission, logs, options
+from materializer.cli import admission, listening, logs, options
 from materializer.core import limits
 from materializer.core.tenancy import Tenancy
 from materializer.errors import Refused
@@ -87,6 +88,8 @@ def _duration(name: str, default_ms: int, least: str, meaning: str) -> Callable[
     show_default=True,
     help="Whether a conflicted memory is settled by a merging write, without anyone looking at it.",
 )
+@listening.address
+@listening.tokens
 @options.setting(
     "log-level",
     type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
@@ -116,6 +119,8 @@ def run(
     wait_replicas: int,
     wait_aof: bool,
     settle_forks: str,
+    http: listening.Address | None,
+    http_tokens: Path | None,
     log_level: str,
     log_format: str,
 ) -> None:
@@ -145,7 +150,10 @@ def run(
         schema_registry,
         tenants,
     )
-    with Connection(redis) as connection:
+    with (
+        Connection(redis) as connection,
+        listening.beside_worker(http, http_tokens, settings, redis, should_stop) as on_turn,
+    ):
         worker = Worker(settings, connection)
         # A batch allocates far more than the default threshold, and almost none of it is cyclic.
         gc.freeze()
@@ -153,7 +161,7 @@ def run(
         # Freeing one large block makes glibc keep that much, where it would unmap it after every batch.
         bytes(16 * _MIB)
         try:
-            worker.run(should_stop)
+            worker.run(on_turn)
         except Refused as error:
             structlog.get_logger().error("refused", detail=str(error))
             sys.exit(2)

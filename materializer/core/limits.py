@@ -40,3 +40,10 @@ REPLICAS = 256  # Names in the membership, evicted ones included, and senders th
 SAMPLED_RECORDS = 32_768  # Distinct records between two marks. Past this a sample of them is compared.
 ASKS = 100  # Memories that one record asks peers for. A replica sends at most one such record a second.
 SNAPSHOT_FRAME_BYTES = 4 * 1024 * 1024  # A bundle of facts takes under a third of this.
+
+# A worker's HTTP server.
+HTTP_REQUEST_BYTES = 64 * 1024  # Room for the three longest names, percent-encoded.
+HTTP_CONNECTIONS = 256  # Past this the one that has been silent longest is closed.
+HTTP_STORE_CALLS = 5  # Requests that use Redis at once.
+HTTP_UNSENT_BYTES = 8 * 1024 * 1024  # On one connection. Room for the largest content, escaped.
+LOOP_STALL_SECONDS = 60  # Then `/livez` fails. A turn that meets every timeout takes far less.

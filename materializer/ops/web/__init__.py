@@ -1,0 +1,1 @@
+"""HTTP from the worker: probes, status, metrics and checked reads."""

@@ -1,0 +1,105 @@
+"""The routes, as a WSGI application. None of them changes anything, and none logs a request."""
+
+import time
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Final
+from wsgiref.types import StartResponse, WSGIEnvironment
+
+from materializer.core import limits
+from materializer.core.places import Partition
+from materializer.errors import MaterializerError
+from materializer.log.horizon import Lookout
+from materializer.ops import forms, metrics, status
+from materializer.ops.web import page, reads, replies
+from materializer.ops.web.gate import Gate
+from materializer.ops.web.replies import Reply
+from materializer.ops.web.tokens import Tokens
+from materializer.store import reader
+from materializer.store.connection import Connection
+
+_ALWAYS: Final = (
+    ("Cache-Control", "no-store"),  # A cache would go on serving what has been forgotten.
+    ("X-Content-Type-Options", "nosniff"),
+    ("Content-Security-Policy", page.POLICY),
+)
+
+
+class App:
+    def __init__(self, replica: str, connection: Connection, lookout: Lookout, tokens: Tokens | None) -> None:
+        self._replica, self._gate, self._lookout, self._tokens = replica, Gate(connection), lookout, tokens
+        self._turned_at = time.monotonic()
+        self._routes: dict[str, Callable[[WSGIEnvironment], Reply]] = {
+            "/": self._page,
+            "/livez": self._livez,
+            "/readyz": self._readyz,
+            "/status": self._status,
+            "/metrics": self._metrics,
+            "/v1/memory": self._memory,
+        }
+
+    def watching(self, should_stop: Callable[[], bool]) -> Callable[[], bool]:
+        """The same test, which also notes that the worker's loop has turned."""
+
+        def noting() -> bool:
+            self._turned_at = time.monotonic()
+            return should_stop()
+
+        return noting
+
+    def __call__(self, request: WSGIEnvironment, start_response: StartResponse) -> list[bytes]:
+        reply = self._answer(request)
+        described = [("Content-Type", reply.content_type), ("Content-Length", str(len(reply.body)))]
+        start_response(f"{reply.status.value} {reply.status.phrase}", [*described, *_ALWAYS, *reply.headers])
+        return [] if request["REQUEST_METHOD"] == "HEAD" else [reply.body]
+
+    def _answer(self, request: WSGIEnvironment) -> Reply:
+        if (route := self._routes.get(request["PATH_INFO"])) is None:
+            return replies.failure(HTTPStatus.NOT_FOUND, "usage", f"the routes are {' '.join(self._routes)}")
+        if request["REQUEST_METHOD"] not in ("GET", "HEAD"):
+            return replies.failure(HTTPStatus.METHOD_NOT_ALLOWED, "usage", "use GET", ("Allow", "GET, HEAD"))
+        try:
+            return route(request)
+        except MaterializerError as error:  # Credentials that Redis refuses are no fault of the caller's.
+            return replies.unavailable(error)
+
+    def _livez(self, _: WSGIEnvironment) -> Reply:
+        if (still_s := time.monotonic() - self._turned_at) > limits.LOOP_STALL_SECONDS:
+            return replies.unavailable(f"the worker's loop has not turned for {still_s:.0f}s")
+        return replies.as_json({"live": True})
+
+    def _readyz(self, _: WSGIEnvironment) -> Reply:
+        with self._gate.store() as connection:
+            reader.checked(connection, [], lambda *_: None)
+        return replies.as_json({"ready": True})
+
+    def _status(self, _: WSGIEnvironment) -> Reply:
+        try:
+            return replies.as_json(self._assess())
+        except MaterializerError as error:
+            return replies.as_json(forms.unknown_status(str(error)), HTTPStatus.SERVICE_UNAVAILABLE)
+
+    def _page(self, _: WSGIEnvironment) -> Reply:
+        try:
+            code, text = HTTPStatus.OK, page.of_status(self._assess())
+        except MaterializerError as error:
+            code, text = HTTPStatus.SERVICE_UNAVAILABLE, page.of_outage(self._replica, str(error))
+        return Reply(code, "text/html; charset=utf-8", text.encode())
+
+    def _metrics(self, _: WSGIEnvironment) -> Reply:
+        try:
+            report = self._assess()
+        except MaterializerError:
+            report = None
+        partitions = [Partition(each.topic, each.partition) for each in report.partitions] if report else []
+        horizon = self._lookout.horizon(partitions)
+        scrape = metrics.Scrape(self._replica, time.monotonic() - self._turned_at, report, horizon)
+        return Reply(HTTPStatus.OK, metrics.CONTENT_TYPE, scrape.render())
+
+    def _memory(self, request: WSGIEnvironment) -> Reply:
+        authorization, query = request.get("HTTP_AUTHORIZATION", ""), request.get("QUERY_STRING", "")
+        return reads.answer(self._gate, self._tokens, authorization, query)
+
+    def _assess(self) -> status.Status:
+        with self._gate.store() as connection:
+            return status.assess(connection)
