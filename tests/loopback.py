@@ -33,7 +33,9 @@ class Loopback:
         self._settings = WorkerSettings(name, "unused", (HOME.topic, MIRRORED.topic), members)
         self._topics = {topic: Topic(name, topic, 1) for topic in self._settings.topics}
         self.applier = Applier(self.connection, name, home=HOME.topic)
-        self._tenure = Tenure(self.applier, positions.claim(self.connection, [HOME, MIRRORED]), HOME.topic)
+        self._tenure = Tenure(
+            self.applier, positions.claim(self.connection, [HOME, MIRRORED]), self._settings
+        )
         self._tenure.check_identity(self._topics)
         self._collector = Collector(self.connection, self._tenure, self)
 

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from confluent_kafka import Consumer, Producer, TopicPartition
 
-from tests.services import java, kafka_classpath
+from tests.services import QUICK_JAVA, java, kafka_classpath
 from tests.support import ROOT
 
 
@@ -40,7 +40,7 @@ class MirrorMaker:
         program = "org.apache.kafka.connect.mirror.MirrorMaker"
         with Path(self._directory.name, "log").open("ab") as output:
             self._process = subprocess.Popen(
-                [java(), "-Xmx384m", "-cp", kafka_classpath(), program, "mm2.properties"],
+                [java(), "-Xmx384m", *QUICK_JAVA, "-cp", kafka_classpath(), program, "mm2.properties"],
                 cwd=self._directory.name,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -28,6 +28,8 @@ POM = Path(__file__).parent / "kafka" / "pom.xml"
 # Named in full: given only `dependency:`, Maven reports a network failure as an unknown prefix.
 COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 OLDEST_JAVA = 17
+# A test ends before the optimising compiler has repaid its work.
+QUICK_JAVA = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
 TIMEOUT_S = 60
 PORT_ATTEMPTS = 3
 LAST_WORDS_LINES = 30
@@ -106,10 +108,11 @@ class KafkaBroker:
 
     Entering the context starts it; leaving the context ends it and removes its data. Given the address of a
     `relay`, it also listens at `behind_relay`, and tells the clients that come that way to stay with it.
+    `more` gives further lines of its properties.
     """
 
-    def __init__(self, relay=None, java_options=()):
-        self._relay, self._java_options = relay, java_options
+    def __init__(self, relay=None, java_options=QUICK_JAVA, more=lambda broker: ""):
+        self._relay, self._java_options, self._more = relay, java_options, more
         self._choose_ports()
         self._ports_are_settled = False
         self._directory = None
@@ -193,6 +196,10 @@ class KafkaBroker:
         (deletion,) = self._admin.delete_records([TopicPartition(topic, partition, before_offset)]).values()
         deletion.result(TIMEOUT_S)
 
+    def allow(self, bindings):
+        for answer in self._admin.create_acls(bindings).values():
+            answer.result(TIMEOUT_S)
+
     def add_partitions(self, topic, total):
         """Grow the topic to `total` partitions, and return once they all accept writes."""
         self._admin.create_partitions([NewPartitions(topic, total)])[topic].result(TIMEOUT_S)
@@ -202,19 +209,20 @@ class KafkaBroker:
         addresses = set()
         while len(addresses) < 3:
             addresses.add(f"{HOST}:{free_port()}")
-        self.address, self._controller, self.behind_relay = addresses
+        self.address, self.controller, self.behind_relay = addresses
 
     def _format(self):
         self._directory = Path(tempfile.mkdtemp(prefix="materializer-kafka-"))
         atexit.register(self._discard)
         properties = (SERVER_PROPERTIES + (RELAYED_PROPERTIES if self._relay else "")).format(
-            address=self.address, controller=self._controller, behind=self.behind_relay, relay=self._relay
+            address=self.address, controller=self.controller, behind=self.behind_relay, relay=self._relay
         )
-        (self._directory / "server.properties").write_text(properties)
+        (self._directory / "server.properties").write_text(properties + self._more(self))
         cluster_id = base64.urlsafe_b64encode(uuid.uuid4().bytes).decode().rstrip("=")
         # Joined by "=" because an id may begin with a dash.
         arguments = ("format", "--standalone", f"--cluster-id={cluster_id}", "--config=server.properties")
-        _run([java(), "-cp", kafka_classpath(), "kafka.tools.StorageTool", *arguments], cwd=self._directory)
+        tool = [java(), *QUICK_JAVA, "-cp", kafka_classpath(), "kafka.tools.StorageTool"]
+        _run([*tool, *arguments], cwd=self._directory)
 
     def _launch(self):
         """Run the broker, and return whether it came up."""

@@ -1,5 +1,50 @@
 """`doctor`: whether a deployment is safe to run on."""
 
+from typing import Final
+
 import click
 
-COMMANDS: list[click.Command] = []
+from materializer.cli import admission, options, output
+from materializer.log.clients import Brokers
+from materializer.log.confluent import Registries
+from materializer.ops.doctor import Doctor
+from materializer.store.connection import Connection
+
+_EXIT_CODES: Final = {"unsafe": 2, "unreachable": 3, "warning": 0, "ok": 0}  # The worst first.
+
+
+@click.command()
+@options.kafka
+@options.setting(
+    "topic", multiple=True, type=options.TOPIC, help="Repeat it, home first.  [default: the workers']"
+)
+@options.setting("replica", type=options.REPLICA, help="Its name.  [default: that in the store]")
+@admission.registries
+@options.reading
+def doctor(
+    kafka: Brokers,
+    topic: tuple[str, ...],
+    replica: str | None,
+    schema_registry: Registries,
+    redis: str,
+    as_json: bool,
+) -> int:
+    """Check Redis, Kafka and the mirrors with a worker's settings, and say how to mend what is wrong.
+
+    Exit codes: 0 nothing is unsafe, 2 something is, 3 a server could not be reached.
+    """
+    with Connection(redis) as connection:
+        checks = list(
+            Doctor(connection, kafka, list(dict.fromkeys(topic)), replica, schema_registry).examine()
+        )
+    verdict = next(level for level in _EXIT_CODES if any(each.level == level for each in checks))
+    if as_json:
+        output.print_json({"verdict": verdict, "checks": checks})
+    else:
+        for each in checks:
+            output.print_fields([(each.level, f"{each.name}: {each.detail}")])
+            output.print_fields([("  fix", each.fix)] if each.fix else [])
+    return _EXIT_CODES[verdict]
+
+
+COMMANDS = [doctor]

@@ -225,6 +225,10 @@ def kafka_unless_files(command: F) -> F:
     return _kafka(False, "With no FILE, read the topics from these brokers.")(command)
 
 
+def kafka_unless_stored(command: F) -> F:
+    return _kafka(False, "Kafka's bootstrap servers. Without them, only what Redis has is shown.")(command)
+
+
 def open_store(url: str) -> Connection:
     """A connection to an existing replica, which lasts as long as the command."""
     connection = click.get_current_context().with_resource(Connection(url))

@@ -7,6 +7,7 @@ from typing import Final
 
 from materializer.core.events import MemoryEvent
 from materializer.core.places import DEFAULT_TOPIC
+from materializer.core.tenancy import Tenancy
 from materializer.errors import Refused, Unavailable
 from materializer.log.clients import Brokers
 from materializer.log.courier import Courier
@@ -26,6 +27,7 @@ class Link:
         self.timeout_s = timeout_s
         self._kafka, self._topic = kafka, topic
         self._courier: Courier | None = None
+        self._tenancy = Tenancy()
         self._lock = Lock()
 
     def close(self) -> None:
@@ -33,8 +35,14 @@ class Link:
         self.connection.close()
 
     def send(self, events: Sequence[MemoryEvent]) -> None:
+        courier = self.courier()
+        if any(self._tenancy.objection(each.tenant_id, courier.topic) for each in events):
+            self._choose_topic()  # The policy may have changed.
+            for event in events:
+                if objection := self._tenancy.objection(event.tenant_id, courier.topic):
+                    raise Refused(f"{objection}: {event.tenant_id!r}. See the workers' --tenants")
         try:
-            self.courier().send(events)
+            courier.send(events)
         except Unavailable:
             self._courier = None  # An idempotent producer can be left unusable.
             raise
@@ -52,7 +60,7 @@ class Link:
         known = setup.parse(self.connection.call("GET", keys.SETUP))
         if known is None:
             return self._topic or DEFAULT_TOPIC
-        home = next(iter(known.topics))
+        home, self._tenancy = next(iter(known.topics)), known.tenancy
         if self._topic not in (None, *known.topics):
             raise Refused(f"replica {replica!r} does not read topic {self._topic!r}; its home is {home!r}")
         return self._topic or home

@@ -18,7 +18,7 @@ from materializer.core.history import HistoryEntry
 from materializer.core.reads import HeadInfo, Read, State
 from materializer.core.receipts import Closure, Receipt
 from materializer.core.versions import Version, Versioned
-from materializer.errors import BadArgument, BadRecord
+from materializer.errors import BadArgument, BadRecord, Refused
 from materializer.log.clients import Brokers, Configured
 from materializer.store import reader
 
@@ -28,11 +28,11 @@ H = TypeVar("H")
 class Memories:
     """One tenant's memories, at one replica. Threads can share it.
 
-    `kafka` is the brokers' address, or librdkafka's settings with it. Without it the client can only read.
-    `topic` defaults to the replica's home topic, and `writer_epoch` to the
-    region's. `lifetimes` changes the default lifetime of scopes, where None is for ever. `embed` makes the
-    vector of each write and of a query in words. With `max_peer_lag`, reads fail unless all that any member
-    had written that long ago is applied here. `timeout` bounds each wait for the replica.
+    `kafka` is the brokers' address, or librdkafka's settings with it; without it the client can only read.
+    `topic` defaults to the replica's home topic, and `writer_epoch` to the region's. `lifetimes` changes the
+    default lifetime of scopes, where None is for ever. `embed` makes the vector of each write and of a query
+    in words. With `max_peer_lag`, reads fail unless all that any member had written that long ago is applied
+    here. `timeout` bounds each wait for the replica. A `bound` client refuses `for_tenant`.
     """
 
     def __init__(
@@ -47,7 +47,9 @@ class Memories:
         embed: Callable[[str], Iterable[float]] | None = None,
         max_peer_lag: timedelta | None = None,
         timeout: timedelta = timedelta(seconds=TIMEOUT_S),
+        bound: bool = False,
     ) -> None:
+        self._is_bound = bound
         self._tenant = arguments.name("tenant", tenant)
         self._lifetimes_ms = arguments.lifetimes_ms(lifetimes)
         self._writer_epoch, self._embed = arguments.number("writer_epoch", writer_epoch), embed
@@ -72,6 +74,8 @@ class Memories:
 
     def for_tenant(self, tenant: str) -> Self:
         """A client of another tenant, with the same settings and connections."""
+        if self._is_bound and tenant != self._tenant:
+            raise Refused(f"this client is bound to tenant {self._tenant!r}")
         other = copy(self)
         other._tenant = arguments.name("tenant", tenant)
         return other

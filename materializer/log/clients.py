@@ -5,9 +5,9 @@ import re
 from collections.abc import Mapping
 from typing import Any, Final, TypeAlias
 
-from confluent_kafka import KafkaException, Producer
+from confluent_kafka import KafkaError, KafkaException, Producer
 
-from materializer.errors import BadArgument
+from materializer.errors import BadArgument, Unavailable
 
 CLIENT_ID: Final = "materializer"
 
@@ -49,7 +49,7 @@ class Configured:
         self.settings = {name: value for name, value in given.items() if _is_passed_on(name, value)}
         if not (servers := next((given[name] for name in _SERVERS if given.get(name)), None)):
             raise BadArgument("the Kafka settings need bootstrap.servers")
-        self._servers = str(servers)
+        self._servers, self.trouble = str(servers), ""
         try:
             # With no brokers it connects nowhere. It loads the certificates, though.
             Producer({**self.settings, "logger": logging.getLogger("librdkafka"), "enable.idempotence": True})
@@ -59,6 +59,11 @@ class Configured:
 
     def __repr__(self) -> str:
         return self._servers
+
+    def note(self, error: KafkaError) -> None:
+        """A call that fails says only that it timed out. Why no connection was made is told here."""
+        if error.code() != KafkaError._ALL_BROKERS_DOWN:
+            self.trouble = self._redacted(error.str())
 
     def _redacted(self, text: str) -> str:
         for name, value in self.settings.items():
@@ -90,9 +95,22 @@ def settings(brokers: Brokers, **more: Any) -> dict[str, Any]:
         "reconnect.backoff.max.ms": 2000,
         "socket.keepalive.enable": True,
         **{name.replace("_", "."): value for name, value in more.items()},
-        **(brokers.settings if isinstance(brokers, Configured) else {}),
+        **({"error_cb": brokers.note, **brokers.settings} if isinstance(brokers, Configured) else {}),
     }
 
 
 def explain(error: KafkaException) -> str:
     return str(error.args[0].str())
+
+
+def unavailable(brokers: Brokers, error: KafkaException) -> Unavailable:
+    """Poll the client first, so that it has told of any trouble."""
+    return Unavailable(f"Kafka at {brokers} is unavailable: {explain(error)}{trouble(brokers)}")
+
+
+def trouble(brokers: Brokers) -> str:
+    return (
+        f". The last error was: {brokers.trouble}"
+        if isinstance(brokers, Configured) and brokers.trouble
+        else ""
+    )

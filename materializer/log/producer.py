@@ -42,7 +42,8 @@ class Sender:
         try:
             self._producer.list_topics(self._topic, timeout=_CONNECT_S)
         except KafkaException as error:
-            raise Unavailable(f"Kafka at {self._brokers} is unavailable: {clients.explain(error)}") from None
+            self._producer.poll(0)
+            raise clients.unavailable(self._brokers, error) from None
 
     def send(self, key: bytes, value: bytes) -> None:
         """Blocks while the queue is full. Raises Unavailable once any earlier record has failed."""

@@ -94,4 +94,5 @@ class Topics:
         )
 
     def _unavailable(self, error: KafkaException) -> Unavailable:
-        return Unavailable(f"Kafka at {self._brokers} is unavailable: {clients.explain(error)}")
+        self._admin.poll(0)
+        return clients.unavailable(self._brokers, error)

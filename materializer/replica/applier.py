@@ -45,7 +45,7 @@ class Applier:
         on_quarantine: Callable[[Quarantined], object] = lambda _: None,
     ) -> None:
         """`home` is the home topic, when the records come from Kafka."""
-        self._connection = connection
+        self.connection = connection
         self._audit_limits = audit_limits or AuditLimits()
         self._home, self._clock, self._on_quarantine = home, clock, on_quarantine
         self.meta, self.packed_meta = meta.open_for_writing(connection, replica)
@@ -78,7 +78,7 @@ class Applier:
                     batch = batch[half:]
 
     def _commit_batch(self, batch: Sequence[Record], steps: int, meanwhile: Meanwhile) -> None:
-        view = View(self._connection)
+        view = View(self.connection)
         ledger = Ledger(view, self._clock(), steps)
         events = [record.item for record in batch if type(record.item) is MemoryEvent]
         ids = [names.id_of(event.tenant_id, event.workflow_id, event.memory_key) for event in events]
@@ -98,7 +98,9 @@ class Applier:
                     refused.append(_refused_by_rule(record, verdict.reason))
             elif isinstance(item, BadRecord):
                 deliveries.append(audit.Delivery(source, offset, "quarantined", item.cause))
-                refused.append(Quarantined(source, offset, item.cause, str(item), item.may_withhold))
+                refused.append(
+                    Quarantined(source, offset, item.cause, str(item), item.may_withhold, record.checksum)
+                )
             elif isinstance(item, Repair):
                 if item.replica != self.meta.replica:
                     work.extra += map(waits.note_ask, item.asks)
@@ -133,7 +135,7 @@ class Applier:
                 last.claim.position, offset=last.offset + 1, leader_epoch=last.leader_epoch
             )
             if self._home is not None:
-                progress = tracking.track(self._connection, self.meta.replica, self._home, records, work)
+                progress = tracking.track(self.connection, self.meta.replica, self._home, records, work)
                 progress.writer_epoch = max(progress.writer_epoch, writer_epoch)
                 position = structs.replace(position, progress=progress)
                 if work.changes.requests:
@@ -143,10 +145,10 @@ class Applier:
     def do_chores(self) -> bool:
         """Take one bounded step of open cascades and of expiry. Returns whether anything was due."""
         at_ms, steps = self._clock(), self._chore_steps
-        tenants, expired = chores.due(self._connection, at_ms, max(1, steps // 2))
+        tenants, expired = chores.due(self.connection, at_ms, max(1, steps // 2))
         if not (tenants or expired):
             return False
-        view = View(self._connection)
+        view = View(self.connection)
         ledger = Ledger(view, at_ms, max(1, steps - len(expired)))
         try:
             cascade.erase_expired(ledger, expired)
@@ -159,8 +161,8 @@ class Applier:
         return True
 
     def submit(self, work: Commit, view: View | None = None) -> None:
-        view = view or View(self._connection)
-        commit.submit(self._connection, self.packed_meta, self._audit_limits, view, work)
+        view = view or View(self.connection)
+        commit.submit(self.connection, self.packed_meta, self._audit_limits, view, work)
 
 
 def _place_receipts(
@@ -176,4 +178,6 @@ def _place_receipts(
 
 def _refused_by_rule(record: Record, reason: str) -> Quarantined:
     was_dropped = reason == "buffer_full"  # A retry that differs is still offered to the lineage.
-    return Quarantined(record.source, record.offset, reason, RULE_DETAILS[reason], was_dropped)
+    return Quarantined(
+        record.source, record.offset, reason, RULE_DETAILS[reason], was_dropped, record.checksum
+    )

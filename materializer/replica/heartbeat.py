@@ -122,8 +122,14 @@ class Heartbeat:
 
     def _setup(self, topics: Mapping[str, Topic | None]) -> setup.Setup:
         counts = {name: topic.partitions if topic else 0 for name, topic in topics.items()}
+        given = self._settings
         return setup.Setup(
-            counts, self._settings.lease_ms, self._settings.repair_after_ms, self._settings.audit
+            counts,
+            given.lease_ms,
+            given.repair_after_ms,
+            given.audit,
+            given.tenancy,
+            given.durability.replicas,
         )
 
     def _note_contact(

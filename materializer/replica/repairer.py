@@ -13,6 +13,7 @@ from materializer.log.outbox import Outbox
 from materializer.store import scanning, totals, waits
 from materializer.store.connection import Connection
 from materializer.store.reader import now_ms
+from materializer.store.totals import Totals
 
 log = structlog.get_logger()
 
@@ -32,7 +33,7 @@ def step(connection: Connection, outbox: Outbox, after_ms: int) -> None:
     if overdue and seen.peers:
         _ask(connection, outbox, seen.replica, overdue, after_ms)
     if asks:
-        _answer(connection, outbox, seen.replica, asks)
+        _answer(connection, outbox, seen, asks)
 
 
 def _ask(connection: Connection, outbox: Outbox, me: str, ids: list[Id], after_ms: int) -> None:
@@ -45,17 +46,22 @@ def _ask(connection: Connection, outbox: Outbox, me: str, ids: list[Id], after_m
     log.info("asked_for_lineage", memories=len(ids))
 
 
-def _answer(connection: Connection, outbox: Outbox, me: str, asks: list[Ask]) -> None:
+def _answer(connection: Connection, outbox: Outbox, seen: Totals, asks: list[Ask]) -> None:
     theirs = {ask.memory: ask.digest for ask in asks}
 
     def news(ledger: Ledger, id_: Id) -> list[Bundle]:
+        names, known = ledger.memory(id_).names, seen.setup
+        if names and known and known.tenancy.objection(names[0], next(iter(known.topics))):
+            return []
         is_same = ledger.memory(id_).digest == theirs[id_] and not ledger.is_retired_by_owner(id_)
         return [] if is_same else list(telling.bundles(ledger, id_))
 
     weight = 0
     for ask, bundles in zip(asks, scanning.whole(connection, list(theirs), news), strict=True):
         for bundle in bundles:
-            outbox.send(Repair(me, bundle=structs.replace(bundle, names=())))  # The asker has the names.
+            outbox.send(
+                Repair(seen.replica, bundle=structs.replace(bundle, names=()))
+            )  # The asker has the names.
             weight += bundle.weight
         waits.answered(connection, ask)
         if weight >= limits.CASCADE_STEP:

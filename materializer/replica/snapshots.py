@@ -13,9 +13,11 @@ from msgspec import structs
 from materializer.core import limits, telling, watermarks
 from materializer.core.facts import Bundle
 from materializer.core.places import SNAPSHOTS, Position
+from materializer.core.tenancy import Tenancy
 from materializer.errors import Refused, Unavailable
 from materializer.log import snapshot_file
 from materializer.log.snapshot_file import Header, Reader, Summary
+from materializer.replica import admitting
 from materializer.replica.applier import Applier
 from materializer.replica.records import Record, batches
 from materializer.store import actions, holes, positions, scanning, totals
@@ -102,7 +104,10 @@ def merge(
     who: str,
     on_progress: OnProgress = lambda _: None,
 ) -> Imported:
-    """`summary` is from `verify`. Each commit holds its place in the file, so a second run takes up there."""
+    """`summary` is from `verify`. Each commit holds its place in the file, so a second run takes up there.
+
+    Tenants that the replica may not hold are left out.
+    """
     seen = totals.load(connection)
     applier = Applier(connection, seen.replica, seen.setup.audit if seen.setup else None)
     [claim] = positions.claim(connection, [SNAPSHOTS])
@@ -111,8 +116,12 @@ def merge(
             start = Position(topic_id=summary.checksum, progress=claim.position.progress)
             applier.submit(Commit(moves=[(claim, start)]))
         resumed_at, reader = claim.position.offset, Reader(file)
-        rest = islice(enumerate(reader), resumed_at, None)
-        records = (Record(claim, str(SNAPSHOTS), at, None, size, bundle) for at, (bundle, size) in rest)
+        tenancy = seen.setup.tenancy if seen.setup else Tenancy()
+        records = (
+            Record(claim, str(SNAPSHOTS), at, None, size, bundle)
+            for at, (bundle, size) in islice(enumerate(reader), resumed_at, None)
+            if admitting.may_import(tenancy, bundle)
+        )
         for batch in batches(records):
             applier.apply(batch)
             applier.do_chores()

@@ -8,12 +8,14 @@ from msgspec import structs
 
 from materializer.core.places import Partition, Position
 from materializer.core.progress import Gap
-from materializer.errors import BadRecord
-from materializer.log import control
+from materializer.core.tenancy import Tenancy
+from materializer.errors import BadRecord, Unavailable
 from materializer.log.consumer import Fetched
 from materializer.log.topics import Topic
+from materializer.replica import admitting
 from materializer.replica.applier import Applier
 from materializer.replica.records import Record
+from materializer.replica.settings import WorkerSettings
 from materializer.store import holes
 from materializer.store.commit import Commit
 from materializer.store.positions import Claim
@@ -22,7 +24,9 @@ log = structlog.get_logger()
 
 
 class Tenure:
-    def __init__(self, applier: Applier, claims: Sequence[Claim], home: str) -> None:
+    def __init__(self, applier: Applier, claims: Sequence[Claim], settings: WorkerSettings) -> None:
+        home, self._settings = settings.topics[0], settings
+        self._outage: Unavailable | None = None
         self.applier = applier
         self.claims = {claim.partition: claim for claim in claims}
         self.lead = self.claims.get(Partition(home, 0))  # Its owner does what the replica needs done once.
@@ -38,19 +42,30 @@ class Tenure:
         return max(self.claims[partition].position.offset, self._ends.get(partition, 0))
 
     def apply(self, fetched: Fetched) -> None:
+        """If a Schema Registry is away, it applies what came before the record, and raises Unavailable."""
         self.applier.apply(self._decode(fetched))
+        if self._outage is not None:
+            raise self._outage
         self._ends.update(fetched.ends)
 
     def _decode(self, fetched: Fetched) -> Iterator[Record]:
         claims: dict[tuple[object, object], tuple[Claim, str]] = {
             partition: (claim, str(partition)) for partition, claim in self.claims.items()
         }
+        decode, tenancy = self._settings.registries.decode, self._settings.tenancy
+        is_limited = tenancy != Tenancy()
         for message in fetched.messages:
             claim, source = claims[message.topic(), message.partition()]
             offset, epoch, value = message.offset() or 0, message.leader_epoch(), message.value()
             checksum = crc32(value or b"")
             try:
-                record = Record(claim, source, offset, epoch, len(message), control.decode(value), checksum)
+                item = decode(message)
+                if is_limited:
+                    admitting.check(self.applier.connection, tenancy, claim.partition.topic, item)
+                record = Record(claim, source, offset, epoch, len(message), item, checksum)
+            except Unavailable as error:
+                self._outage = error
+                return
             except BadRecord as fault:
                 record = Record(claim, source, offset, epoch, 0, fault.with_traceback(None), checksum)
             yield record

@@ -13,7 +13,8 @@ from typing import Final, NamedTuple
 
 import structlog
 
-from materializer.errors import Unavailable
+from materializer.errors import Refused, Unavailable
+from materializer.log.confluent import ANY_TOPIC
 from materializer.log.consumer import Fetched, GroupConsumer
 from materializer.log.outbox import Outbox
 from materializer.log.topics import Topic, Topics
@@ -52,6 +53,12 @@ class _Jobs(NamedTuple):
 
 class Worker:
     def __init__(self, settings: WorkerSettings, connection: Connection) -> None:
+        """Raises Refused if a setting names a topic that the worker does not read."""
+        if strays := {*settings.tenancy.topics, *settings.registries.by_topic} - {
+            ANY_TOPIC,
+            *settings.topics,
+        }:
+            raise Refused(f"--tenants or --schema-registry names topic {min(strays)!r}, and no --topic does")
         self._settings = settings
         self._connection = connection
         self._admin = Topics(settings.kafka)
@@ -108,7 +115,7 @@ class Worker:
         )
         if self._backoff_s > _BACKOFF_MIN_S:
             _do_chores(applier)  # Erasure needs no Kafka, and frees room in a Redis too full to claim in.
-        tenure = Tenure(applier, positions.claim(connection, self._consumer.assigned), home)
+        tenure = Tenure(applier, positions.claim(connection, self._consumer.assigned), settings)
         tenure.check_identity(self._describe_topics())
         self._consumer.start(tenure.positions)
         check = partial(self._check_topics, tenure)

@@ -1,32 +1,36 @@
-"""A connection to Redis that fails in the product's terms and never retries by itself."""
+"""A connection to Redis that fails in the product's terms and repeats nothing that may have run."""
 
-import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any, Final, Self, TypeAlias
-from urllib.parse import urlsplit
 
 import hiredis
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
 
-from materializer.errors import MaterializerError, Refused, Unavailable
+from materializer.errors import Refused, Unavailable
+from materializer.store import url as urls
+from materializer.store.keys import NEVER
+from materializer.store.locator import Locator
 
 Command: TypeAlias = Sequence[bytes | str | int]
 Meanwhile: TypeAlias = Callable[[], object] | None  # Work to do while Redis does its own.
 
-_TIMEOUT_S: Final = 5.0
 _pack: Final[Callable[[Any], bytes]] = hiredis.pack_command
+_MULTI: Final = _pack(("MULTI",))
+# While a Cluster moves a slot key by key, a script could fail midway at a key that has left. It is refused at
+# entry if a key that it declares is missing, so each declares one that never exists, and drops it unread.
+_PRELUDE: Final = "table.remove(KEYS) "
 
 
 class Script:
     def __init__(self, name: str, *flags: str) -> None:
         # With a shebang, a Redis that is out of memory refuses the script at entry and never midway.
         shebang = f"#!lua flags={','.join(flags)}\n" if flags else "#!lua\n"
-        self.text = shebang + (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+        self.text = (
+            shebang + _PRELUDE + (files(__package__) / "lua" / f"{name}.lua").read_text(encoding="utf-8")
+        )
         self.sha = sha1(self.text.encode(), usedforsecurity=False).hexdigest()
 
 
@@ -34,27 +38,8 @@ class Connection:
     """Replies are Redis's own, unparsed. A call that raises may still have run."""
 
     def __init__(self, url: str) -> None:
-        try:
-            self._redis: Any = redis.Redis.from_url(
-                url,
-                protocol=2,
-                retry=Retry(NoBackoff(), 0),
-                socket_timeout=_TIMEOUT_S,
-                socket_connect_timeout=_TIMEOUT_S,
-            )
-            pool = self._redis.connection_pool
-            settings = pool.connection_kwargs
-            pool.connection_class(**settings)  # Finds unknown options. It does not connect.
-            is_sound = settings["protocol"] == 2 and "decode_responses" not in settings
-        except (ValueError, TypeError, redis.RedisError):
-            is_sound = False  # The library's message can quote the URL, and with it a password.
-        # The library takes a database that is not a number for database 0.
-        if not is_sound or not ("path" in settings or re.fullmatch("/?[0-9]*/?", urlsplit(url).path)):
-            raise MaterializerError(
-                "the Redis URL should look like redis://HOST:PORT/DB, or rediss://... for TLS. "
-                "Its options can be those of redis-py, except protocol and decode_responses"
-            )
-        self.address: str = settings.get("path") or f"{settings.get('host')}:{settings.get('port', 6379)}"
+        target = urls.parse(url)
+        self.address, self._locator = target.address, Locator(target)
 
     def __enter__(self) -> Self:
         return self
@@ -63,11 +48,11 @@ class Connection:
         self.close()
 
     def close(self) -> None:
-        self._redis.close()
+        self._locator.close()
 
     def info(self, *sections: str) -> dict[str, Any]:
         with self._translated():
-            return dict(self._redis.info(*sections))
+            return dict(redis.Redis(connection_pool=self._locator.pool()).info(*sections))
 
     def call(self, *command: bytes | str | int) -> Any:
         return self.pipeline([command])[0]
@@ -86,16 +71,26 @@ class Connection:
     def run(
         self, script: Script, keys: Sequence[bytes], arguments: Command, meanwhile: Meanwhile = None
     ) -> Any:
+        given = (len(keys) + 1, *keys, NEVER, *arguments)
         with self._translated():
             try:
-                return self._exchange([("EVALSHA", script.sha, len(keys), *keys, *arguments)], meanwhile)[0]
+                return self._exchange([("EVALSHA", script.sha, *given)], meanwhile)[0]
             except redis.exceptions.NoScriptError:
-                return self._exchange([("EVAL", script.text, len(keys), *keys, *arguments)])[0]
+                return self._exchange([("EVAL", script.text, *given)])[0]
 
     def _exchange(self, commands: Iterable[Command], meanwhile: Meanwhile = None) -> list[Any]:
         # The client's own path looks at every argument in Python, which costs more than Redis's work on it.
         packed = [_pack(tuple(command)) for command in commands]
-        pool = self._redis.connection_pool
+        try:
+            return self._send(packed, meanwhile)
+        except redis.exceptions.MovedError:
+            if len(packed) > 1 and packed[0] != _MULTI:
+                raise  # The first of them may have run.
+            self._locator.doubt()
+            return self._send(packed, None)
+
+    def _send(self, packed: list[bytes], meanwhile: Meanwhile) -> list[Any]:
+        pool = self._locator.pool()
         link = pool.get_connection()
         try:
             link.send_packed_command([b"".join(packed)])
@@ -115,7 +110,12 @@ class Connection:
         except (redis.AuthenticationError, redis.exceptions.NoPermissionError) as error:
             raise Refused(f"Redis at {self.address} refuses these credentials: {error}") from None
         except redis.RedisError as error:
-            if "DB index is out of range" in str(error):
+            self._locator.doubt()
+            if isinstance(error, redis.exceptions.AskError | redis.exceptions.TryAgainError):
+                raise Unavailable(
+                    f"the Cluster at {self.address} is moving the store to another node"
+                ) from None
+            if "DB index is out of range" in str(error) or "SELECT is not allowed" in str(error):
                 raise Refused(f"Redis at {self.address} has no database with the URL's number") from None
             # Besides outages: out of memory, read-only after a failover, loading, busy.
             raise Unavailable(f"Redis at {self.address} is unavailable: {error}") from None

@@ -42,6 +42,7 @@ FEED: Final = _SHARD + b"feed"  # Stream by running count: a commit's stamp, and
 CONSUMERS: Final = _SHARD + b"consumers"  # Sorted set: registered consumers, by the count acknowledged.
 TO_INDEX: Final = _SHARD + b"to-index"  # Sorted set: IDs, by the count at their oldest unindexed change.
 VECTOR_SETS: Final = _SHARD + b"vector-sets"  # Sorted set: a tenant and a dimension, for each `vectors` key.
+NEVER: Final = _SHARD + b"never"  # Never written. See `connection`.
 PURGE: Final = _SHARD + b"purge"  # String: the packed `Purge`.
 EPOCHS: Final = _SHARD + b"epochs"  # Sorted set: `own` and `fencing`, by epoch.
 FORKS: Final = _SHARD + b"forks"  # Set: memories with an open fork or no winner.

@@ -1,12 +1,13 @@
 """What a store says about itself, and the checks that a Redis must pass before it is written to."""
 
 import secrets
+from collections.abc import Iterator
 from typing import Final
 
 import msgspec
 
 from materializer.errors import Refused, Unavailable
-from materializer.store import keys
+from materializer.store import keys, permissions
 from materializer.store.connection import Connection
 
 FORMAT: Final = 1
@@ -48,7 +49,8 @@ def load(connection: Connection) -> Meta:
 
 def open_for_writing(connection: Connection, replica: str) -> tuple[Meta, bytes]:
     """Create the store if there is none. Returns its `Meta`, and the packed form that commits check."""
-    _check_server(connection)
+    if hazard := next(hazards(connection), None):
+        raise Refused(f"{hazard[0]}. To mend it, {hazard[1]}")
     packed = connection.call("GET", keys.META)
     if packed is None:
         fresh = msgspec.json.encode(Meta(FORMAT, replica, secrets.token_bytes(32), secrets.token_hex(8)))
@@ -62,15 +64,19 @@ def open_for_writing(connection: Connection, replica: str) -> tuple[Meta, bytes]
     return meta, packed
 
 
-def _check_server(connection: Connection) -> None:
-    info = connection.info()
+def hazards(connection: Connection) -> Iterator[tuple[str, str]]:
+    """What makes this Redis unsafe to write to, each with its remedy. It does not need CONFIG."""
+    info, server = connection.info(), f"Redis at {connection.address}"
     if int(str(info["redis_version"]).split(".")[0]) < 7:
-        raise Refused(
-            f"Redis at {connection.address} is version {info['redis_version']}; 7 or later is needed"
+        yield f"{server} is version {info['redis_version']}", "upgrade it to 7 or later"
+        return
+    if (policy := info.get("maxmemory_policy", "noeviction")) != "noeviction":
+        yield (
+            f"{server} has maxmemory-policy {policy}, so it could drop the record of a forget",
+            "set it to noeviction",
         )
-    policy = info.get("maxmemory_policy", "noeviction")
-    if policy != "noeviction":
-        raise Refused(
-            f"Redis at {connection.address} has maxmemory-policy {policy}, so it could drop the record of a "
-            "forget. Set it to noeviction"
+    if missing := permissions.missing(connection):
+        yield (
+            f"the user of {server} lacks permissions, so a commit could stop halfway",
+            f"grant it {' '.join(missing)}, on ~mz:*",
         )

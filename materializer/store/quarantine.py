@@ -21,6 +21,7 @@ class Quarantined(Struct):
     cause: str
     detail: str
     holds_watermark: bool = False  # It may be a forget or a correction.
+    checksum: int | None = None  # Of the value, to know the record again.
 
 
 def add(record: Quarantined) -> Iterator[Command]:
@@ -35,12 +36,16 @@ def entries(connection: Connection) -> Iterator[tuple[streams.Entry, Quarantined
 
 
 def dismiss(
-    connection: Connection, found: Sequence[tuple[streams.Entry, Quarantined]], who: str, why: str
+    connection: Connection,
+    found: Sequence[tuple[streams.Entry, Quarantined]],
+    who: str,
+    why: str,
+    verb: str = "dismissed",
 ) -> None:
     for first in range(0, len(found), 500):
         page = found[first : first + 500]
         places = ", ".join(f"{record.source}@{record.offset} ({record.cause})" for _, record in page)
-        arguments = [json.encode(actions.Action(f"dismissed from quarantine: {places}", who, why))]
+        arguments = [json.encode(actions.Action(f"{verb} from quarantine: {places}", who, why))]
         for entry, record in page:
             arguments += (entry.id.encode(), record.source.encode() if record.holds_watermark else b"")
         connection.run(_DISMISS, [keys.QUARANTINE, keys.HOLDS, keys.ACTIONS], arguments)

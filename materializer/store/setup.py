@@ -2,6 +2,7 @@
 
 from msgspec import Struct, json
 
+from materializer.core.tenancy import Tenancy
 from materializer.store import keys
 from materializer.store.commit import AuditLimits
 from materializer.store.connection import Command
@@ -12,6 +13,8 @@ class Setup(Struct):
     lease_ms: int
     repair_after_ms: int
     audit: AuditLimits
+    tenancy: Tenancy = Tenancy()
+    wait_replicas: int = 0
 
 
 def record(setup: Setup) -> Command:

@@ -24,7 +24,7 @@ def main():
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"no part is called {min(unknown)}")
     met = []
-    with KafkaBroker() as kafka, RedisServer() as redis, Connection(redis.url) as connection:
+    with KafkaBroker(java_options=()) as kafka, RedisServer() as redis, Connection(redis.url) as connection:
         print(f"{harness.machine()}, Redis {connection.info()['redis_version']}")
         for name in options.parts or parts:
             print(f"\n{name}: {parts[name].__doc__}", flush=True)

@@ -18,7 +18,6 @@ WORKERS = 2
 LEASE_S = 10
 # Shorter than the defaults, so that faults of a few seconds reach comebacks and repairs.
 FLAGS = ("--lease", f"{LEASE_S}s", "--away", "15s", "--repair-after", "3s")
-_QUICK_JAVA = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")  # Less work for each start of a broker.
 
 
 class Region:
@@ -37,7 +36,7 @@ class Region:
         self.redis = enter(RedisServer())
         self.connection = enter(Connection(self.redis.url))
         self.redis_link, self.kafka_link = enter(Relay()), enter(Relay())
-        self.kafka = enter(KafkaBroker(self.kafka_link.address, _QUICK_JAVA))
+        self.kafka = enter(KafkaBroker(self.kafka_link.address))
         self.kafka_link.lead_to(self.kafka.behind_relay.rpartition(":")[2])
         self.redis_link.lead_to(self.redis.port)
         for topic in self.topics:

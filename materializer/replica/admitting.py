@@ -1,0 +1,43 @@
+"""Keeps out what the tenancy does not allow, whether it comes as an event or as a peer's lineage."""
+
+from typing import Final
+
+from materializer.core.beacons import Beacon
+from materializer.core.events import MemoryEvent
+from materializer.core.facts import Bundle, Repair, Voided
+from materializer.core.tenancy import Tenancy
+from materializer.errors import BadRecord
+from materializer.store import scanning
+from materializer.store.connection import Connection
+
+_CAUSE: Final = "tenant_not_allowed"
+
+
+def check(connection: Connection, tenancy: Tenancy, topic: str, item: MemoryEvent | Beacon | Repair) -> None:
+    """Raises BadRecord. A forget that is kept out holds the watermark, in case the policy is the mistake."""
+    if isinstance(item, MemoryEvent):
+        may_withhold = item.kind in ("forget", "invalidate") or bool(item.invalidates)
+        _check_tenant(tenancy, topic, item.tenant_id, may_withhold)
+    elif isinstance(item, Repair) and (bundle := item.bundle) and not _only_takes_away(bundle):
+        if names := bundle.names or scanning.roots(connection, [bundle.id]).memory(bundle.id).names:
+            _check_tenant(tenancy, topic, names[0], True)
+        else:
+            item.bundle = None  # It answers another replica, about a tenant that we cannot tell.
+
+
+def may_import(tenancy: Tenancy, bundle: Bundle) -> bool:
+    if tenancy.replica is None or _only_takes_away(bundle):
+        return True
+    return bool(bundle.names) and bundle.names[0] in tenancy.replica
+
+
+def _only_takes_away(bundle: Bundle) -> bool:
+    """A fence, or a tombstone or an invalidation that a peer relays. It has no names, and is let in."""
+    return not bundle.names and all(isinstance(fact, Voided) for fact in bundle.facts)
+
+
+def _check_tenant(tenancy: Tenancy, topic: str, tenant: str, may_withhold: bool) -> None:
+    if objection := tenancy.objection(tenant, topic):
+        fault = BadRecord(_CAUSE, f"{objection}: {tenant!r}")
+        fault.may_withhold = may_withhold
+        raise fault

@@ -1,0 +1,118 @@
+"""Failovers and slot migrations of real Redis servers, under load."""
+
+import itertools
+import threading
+import time
+from contextlib import ExitStack, contextmanager
+
+import pytest
+
+from materializer import Refused, Unavailable
+from materializer.core.events import parse_event
+from materializer.log import framing
+from materializer.log.producer import Sender
+from materializer.replica import verifier
+from materializer.sandbox.redis_server import RedisServer
+from materializer.store import clock
+from materializer.store.connection import Connection
+from tests.processes import Replica
+from tests.services import wait_for
+from tests.support import forget, write
+from tests.topologies import Cluster, await_copy, copy_of, direct, sentinels
+
+
+@contextmanager
+def load(replica, store):
+    """Writes, derives and forgets all the while. Then the replica must equal a store that had no faults."""
+    sent, stopping, sender = [], threading.Event(), Sender(replica.kafka.address, replica.topics[0])
+
+    def run():
+        for n in itertools.count():
+            events = [write(f"hot-{n % 7}", n // 7 + 1), write(f"fact-{n}", 1, embedding=[1.0, n])]
+            events += [
+                write(f"gist-{n}", 1, cites=[(f"fact-{n}", 1)]),
+                forget(f"fact-{n // 2}", generation=1),
+            ]
+            for event in map(parse_event, events):
+                sender.send(framing.key_of(event), framing.encode(event))
+            sent.extend(events)
+            if stopping.wait(0.05):
+                return sender.flush()
+
+    def await_progress():
+        """Also shows that a reader who connected before the fault finds the store again."""
+        count = len(sent) + 20
+        wait_for(lambda: replica.count() >= count, "more events to be applied")
+        replica.await_read("fact-0", "forgotten")
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    try:
+        await_progress()
+        yield await_progress
+    finally:
+        stopping.set()
+        thread.join()
+    replica.await_count(len(sent))
+    store.feed(sent)
+    wait_for(lambda: replica.totals().digest == store.totals().digest, "the digest of a store without faults")
+    wait_for(lambda: not replica.totals().open_cascades, "the cascades to end")
+    assert verifier.everything(replica.connection, lambda _: None).alarms == {}
+    assert [each.process.poll() for each in replica.workers] == [None]
+
+
+def test_a_sentinel_failover_that_loses_writes(kafka, topic, store, tmp_path):
+    with ExitStack() as stack:
+        primary = stack.enter_context(RedisServer())
+        await_copy(copy := stack.enter_context(copy_of(primary)))
+        addresses = stack.enter_context(sentinels(tmp_path, primary, "hunter2"))
+        url = f"redis+sentinel://{','.join(addresses)}/memories/1?sentinel_password=hunter2"
+        replica = stack.enter_context(Replica(f"a-{topic}", kafka, url, [topic]))
+        worker = replica.start()
+        with load(replica, store) as await_progress:
+            direct(primary).pipeline(
+                [("ACL", "SETUSER", "default", "-psync", "-sync"), ("CLIENT", "KILL", "TYPE", "replica")]
+            )
+            await_progress()
+            primary.kill()
+            await_progress()
+        assert direct(copy).info("replication")["role"] == "master"
+        assert worker.logged("waiting")
+
+        for wrong in (url + "x", url.replace("memories", "other")):
+            with pytest.raises((Unavailable, Refused)) as caught:
+                Connection(wrong).call("TIME")
+            assert "hunter2" not in str(caught.value) + worker.log()
+        with pytest.raises(Refused, match="is a Sentinel"):
+            Connection(f"redis://:hunter2@{addresses[0]}").call("TIME")
+
+
+def test_a_cluster_through_both_kinds_of_slot_migration_and_a_failover(kafka, topic, store):
+    with ExitStack() as stack:
+        cluster = Cluster(stack)
+        first, second, third = sorted(cluster.servers[:3], key=lambda each: each is not cluster.owner())
+        # The URL names one node only: at first not the owner, and in the end dead.
+        replica = stack.enter_context(Replica(f"a-{topic}", kafka, third.url, [topic]))
+        replica.start()
+        with load(replica, store) as await_progress:
+            seen = set()
+
+            def read():
+                # Every key that this script declares is in place at first. It must not start all the same.
+                with pytest.raises(Unavailable, match="moving the store"):
+                    clock.draw(replica.connection)
+                seen.add(replica.state_of("fact-0"))
+                time.sleep(0.2)
+
+            cluster.move_key_by_key(second, read)
+            assert seen - {"forgotten"} == {"unavailable"}
+            await_progress()
+            cluster.move_at_once(third)
+            await_progress()
+            third.kill()
+            await_progress()
+        assert cluster.owner() in cluster.servers[3:]
+        several = f"redis://127.0.0.1:{third.port},127.0.0.1:{first.port}"
+        assert Connection(several).call("EXISTS", "mz:{0}:meta")
+        with pytest.raises(Refused, match="no database"):
+            Connection(first.url.replace("/0", "/1")).call("TIME")
