@@ -27,6 +27,7 @@ SECRET = "s3cr:t/@ #=pw"
 SECURED = """
 listeners=PLAINTEXT://{plain},CONTROLLER://{controller},SASL_SSL://{secure}
 advertised.listeners=PLAINTEXT://{plain},CONTROLLER://{controller},SASL_SSL://{secure}
+listener.security.protocol.map=PLAINTEXT:PLAINTEXT,CONTROLLER:PLAINTEXT,SASL_SSL:SASL_SSL
 ssl.keystore.type=PEM
 ssl.keystore.location={server}
 sasl.enabled.mechanisms=PLAIN
@@ -143,7 +144,8 @@ def test_the_documented_rules_are_the_checked_ones_and_cover_every_command_in_th
     words = {each.lower() for each in re.findall("[\"']([A-Z]+)[\"']", text)}
     commands = words & {each.decode().lower() for each in Connection(redis_url).call("COMMAND", "LIST")}
     assert len(commands) > 50
-    assert commands - {rule[1:].partition("|")[0] for rule in permissions.WORKER} == {"hello"}
+    headings = {"memory", "role"}  # Of tables. HELLO needs no permission.
+    assert commands - headings - {rule[1:].partition("|")[0] for rule in permissions.WORKER} == {"hello"}
 
 
 def test_a_worker_refuses_a_user_that_lacks_any_one_permission_before_it_writes():
@@ -154,7 +156,7 @@ def test_a_worker_refuses_a_user_that_lacks_any_one_permission_before_it_writes(
             admin.pipeline([("SCRIPT", "FLUSH"), ("ACL", "SETUSER", "worker", "reset", *rules)])
             with (
                 Connection(url) as connection,
-                pytest.raises(Refused, match=re.escape(rule[1:].strip("mz:*"))),
+                pytest.raises(Refused, match=re.escape(rule[1:] if rule[0] == "+" else "key")),
             ):
                 Applier(connection, "a")
         assert admin.call("DBSIZE") == 0

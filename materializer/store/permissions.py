@@ -9,11 +9,11 @@ _PERMITTED: Final = Script("permitted", "no-writes")
 
 # A call of each command, with K for a key, because Redis checks the arguments too.
 _READING: Final = """
-    exists K, get K, getrange K 0 0, hget K f, hgetall K, hkeys K, hlen K, hmget K f, hrandfield K, mget K,
-    scard K, smembers K, smismember K m, srandmember K, xlen K, xrange K - +, xrevrange K + -, zcard K,
-    zcount K 0 0, zlexcount K - +, zmscore K m, zrange K 0 0, zrangebylex K - +, zrangebyscore K 0 0,
-    zrevrangebylex K + -, zscan K 0, zscore K m, multi, exec, time, select 0, info,
-    command|info, cluster|slots
+    exists K, get K, getrange K 0 0, hget K f, hgetall K, hkeys K, hlen K, hmget K f, hrandfield K,
+    hscan K 0, mget K, scard K, smembers K, smismember K m, srandmember K, xlen K, xrange K - +,
+    xrevrange K + -, zcard K, zcount K 0 0, zlexcount K - +, zmscore K m, zrange K 0 0, zrangebylex K - +,
+    zrangebyscore K 0 0, zrevrangebylex K + -, zscan K 0, zscore K m, multi, exec, time, select 0, info,
+    command|info, cluster|slots, sscan K 0, xinfo|stream K
 """
 _WRITING: Final = """
     append K v, del K, hdel K f, hincrby K f 1, hset K f v, hsetnx K f v, lindex K 0, llen K, lpop K,
@@ -32,8 +32,9 @@ def _grants(*texts: str) -> list[str]:
     return sorted("+" + call.split()[0] for call in _calls(*texts))
 
 
-READER: Final = ["%R~mz:*", "+client|setinfo", *_grants(_READING, _NEWER_READING)]
-WORKER: Final = ["~mz:*", *READER[1:], *_grants(_WRITING, _NEWER_WRITING)]
+# Not %R~, since Redis takes the commands of vector sets to need write access. The list makes it read-only.
+READER: Final = ["~mz:*", "+client|setinfo", *_grants(_READING, _NEWER_READING)]
+WORKER: Final = [*READER, *_grants(_WRITING, _NEWER_WRITING)]
 
 
 def missing(connection: Connection) -> list[str]:

@@ -50,8 +50,12 @@ def _parse(url: str) -> Target:
     if scheme != "unix":
         nodes = [_node(each, 26379 if has_sentinels else 6379) for each in hosts.split(",")]
         hosts = "first"
-        # The library takes a database that is not a number for database 0.
-        if primary == "" or "@" in f"{primary}{parts.fragment}" or not re.fullmatch("/?[0-9]*/?", path):
+        # A late @ ends a password that was cut in two. The library takes a database of letters for number 0.
+        if (
+            primary == ""
+            or "@" in parts.path + parts.query + parts.fragment
+            or not re.fullmatch("/?[0-9]*/?", path)
+        ):
             raise ValueError
     single = f"{scheme}://{user}{at}{hosts}{path}?{parts.query}"
     given: dict[str, Any] = dict(parse_url(single))  # type: ignore[no-untyped-call]
