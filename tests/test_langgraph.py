@@ -23,8 +23,8 @@ from materializer import (
     WithheldSource,
     WriteRefused,
 )
-from materializer.client.langgraph import sidecars
-from materializer.core import names
+from materializer.client.langgraph import items, sidecars
+from materializer.core import limits, names
 from materializer.langgraph import MaterializerStore
 from materializer.sandbox.region import start_region
 from materializer.store import keys, vectors
@@ -162,6 +162,26 @@ def test_a_correction_withholds_what_derives_until_it_is_rebuilt_or_deleted(stor
         store.correct(NS, "deleted", {})
     store.put(NS, "deleted", {})
     assert [item.key for item in store.search(NS)] == ["deleted", "fact", "rebuilt"]
+
+
+def test_a_correction_reaches_back_over_puts_of_the_same_value(store, monkeypatch):
+    monkeypatch.setattr(limits, "INVALIDATES", 2)
+    for number, city in enumerate(["Rome", "Oslo", "Oslo", "Oslo", "Oslo"]):
+        store.write(NS, f"note-{number}", {}, sources=[store.write(NS, "home", {"city": city})])
+    store.correct(NS, "home", {"city": "Lisbon"})
+    assert [item.key for item in store.search(NS)] == ["home", "note-0"]
+
+
+def test_a_put_that_is_overtaken_by_the_same_value_still_counts_as_a_repeat(store, monkeypatch):
+    def overtaken(*arguments):
+        monkeypatch.undo()
+        store.write(NS, "note", {}, sources=[store.write(NS, "home", {"city": "Oslo"})])
+        return items.content_of(*arguments)
+
+    monkeypatch.setattr(items, "content_of", overtaken)
+    store.put(NS, "home", {"city": "Oslo"})
+    store.correct(NS, "home", {"city": "Lisbon"})
+    assert store.get(NS, "note") is None
 
 
 def test_an_item_has_only_the_vectors_of_its_last_put(serving, store):
@@ -341,7 +361,13 @@ def test_bad_input_names_its_cause_quotes_no_content_and_writes_nothing(store):
     def configured(**options):
         return MaterializerStore(store.memories, **options)
 
-    now = datetime.now(UTC)
+    def put_with(second):
+        index = INDEX | {"embed": lambda _: [[1, 0, 0, 0], [second, 0, 0, 0]]}
+        configured(index=index).put(NS, "k", {"tags": ["a", "b"]})
+
+    now, deep = datetime.now(UTC), {}
+    for _ in range(20_000):
+        deep = {"a": deep}
     foreign = Item(value={}, key="k", namespace=NS, created_at=now, updated_at=now)
     for cause, call in [
         ("should be JSON.*set", lambda: store.put(NS, "k", {"a": {"secret"}})),
@@ -358,6 +384,12 @@ def test_bad_input_names_its_cause_quotes_no_content_and_writes_nothing(store):
         ("list of paths", lambda: store.put(NS, "k", {}, index="text")),
         ("positive number of minutes", lambda: store.put(NS, "k", {}, ttl=0)),
         ("a source should be", lambda: store.write(NS, "k", {}, sources=[foreign])),
+        ("sources should be a list", lambda: store.write(NS, "k", {}, sources=foreign)),
+        ("sources should be a list", lambda: store.correct(NS, "k", {}, sources=None)),
+        ("embed gave NaN", lambda: put_with(float("nan"))),
+        ("too large", lambda: put_with(1e39)),
+        ("list of numbers", lambda: put_with(None)),
+        ("nested too deeply", lambda: store.put(NS, "k", deep)),
         ("operator should be", lambda: store.search(NS, filter={"a": {"$in": ["secret"]}})),
         ("compares with", lambda: store.search(NS, filter={"a": {"$gt": ["secret"]}})),
         ("not negative", lambda: store.search(NS, offset=-1)),

@@ -1,17 +1,20 @@
 """Puts, corrections and deletes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import timedelta
 from functools import partial
 from typing import Any
 
 from materializer.client.langgraph import items, sidecars
-from materializer.client.memories import Memories
+from materializer.client.link import polls
+from materializer.client.memories import Memories, link_of
 from materializer.client.writing import Written
+from materializer.core import limits
 from materializer.core.reads import Read
 from materializer.core.versions import Version
-from materializer.errors import Forgotten, WriteRefused
+from materializer.errors import Forgotten, RevisionMismatch, Unavailable, WriteRefused
 
 
 @dataclass(frozen=True)
@@ -29,23 +32,45 @@ class Put:
 
 
 def put(memories: Memories, request: Put, vectors: Sequence[Sequence[float]]) -> Written:
-    read = memories.get(request.workflow, request.key)
+    for _ in polls(link_of(memories).timeout_s):
+        with suppress(RevisionMismatch):
+            written = _replace(memories, memories.get(request.workflow, request.key), request, vectors[:1])
+            break
+    else:
+        raise Unavailable("other writes of this item kept this one waiting; the value was not stored")
+    sidecars.write(memories, written, vectors[1:], request.lifetime)
+    sidecars.sweep(memories, request.workflow, request.key)
+    return written
+
+
+def _replace(memories: Memories, read: Read, request: Put, vectors: Sequence[Sequence[float]]) -> Written:
+    """The content depends on what it replaces, so this raises RevisionMismatch if that has changed."""
     if request.corrects and read.content == items.DELETED:
         # It would declare the delete wrong, and leave what derives from the value in place.
         raise WriteRefused("the item was deleted, so there is nothing to correct; forget it instead")
+    content = items.content_of(request.value, read, request.corrects)
+    if request.corrects:
+        _invalidate_repeats(memories, read)  # First, since the correction erases the only note of them.
     write = memories.correct if request.corrects else partial(memories.write, recreate=request.recreate)
-    written = write(
+    return write(
         request.workflow,
         request.key,
-        items.content_of(request.value, items.item_of(read)),
+        content,
         sources=request.sources,
         rebuild=request.rebuild,
         lifetime=request.lifetime,
         embedding=vectors[0] if vectors else (),  # None would call the client's own embed function.
+        expected_generation=read.generation,
+        expected_revision=max((head.revision for head in read.heads), default=0),
     )
-    sidecars.write(memories, written, vectors[1:], request.lifetime)
-    sidecars.sweep(memories, request.workflow, request.key)
-    return written
+
+
+def _invalidate_repeats(memories: Memories, read: Read) -> None:
+    """The revisions before this one that held the same value are as wrong."""
+    repeats = range(items.first_with_value(read) or 0, read.revision or 0)
+    for first in repeats[:: limits.INVALIDATES]:
+        wrong = range(first, min(first + limits.INVALIDATES, repeats.stop))
+        memories.invalidate(read.workflow_id, read.memory_key, wrong, expected_generation=read.generation)
 
 
 def delete(memories: Memories, workflow: str, key: str) -> None:

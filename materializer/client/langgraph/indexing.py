@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from langgraph.store.base import IndexConfig, ensure_embeddings, get_text_at_path
 
+from materializer.client import arguments
 from materializer.core import limits
 from materializer.errors import BadArgument
+
+_FLOAT_MAX: Final = 3.4e38
 
 
 @dataclass(frozen=True, repr=False)
@@ -51,13 +54,16 @@ class Index:
             self._by_text(queries, await asyncio.gather(*map(self._model.aembed_query, queries))),
         )
 
-    def _by_text(self, texts: list[str], vectors: Sequence[Sequence[float]]) -> dict[str, list[float]]:
+    def _by_text(self, texts: list[str], given: Sequence[Sequence[float]]) -> dict[str, list[float]]:
+        vectors = [*map(arguments.vector, arguments.several("what embed gives", given))]
         if len(vectors) != len(texts):
             raise BadArgument(f"embed gave {len(vectors)} vectors for {len(texts)} texts")
         for vector in vectors:
             if len(vector) != self._dims:
                 raise BadArgument(f"embed gave {len(vector)} dimensions, and dims is {self._dims}")
-        return {text: [*map(float, vector)] for text, vector in zip(texts, vectors, strict=True)}
+            if not all(abs(each) < _FLOAT_MAX for each in vector):
+                raise BadArgument("embed gave NaN, or a number that is too large for a 32-bit float")
+        return dict(zip(texts, vectors, strict=True))
 
 
 def _paths(fields: object) -> list[str]:

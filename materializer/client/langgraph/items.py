@@ -4,7 +4,7 @@ import builtins
 import json
 from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
-from typing import Any, Final, Literal
+from typing import Annotated, Any, Final, Literal
 
 import msgspec
 from langgraph.store.base import SearchItem
@@ -17,11 +17,12 @@ from materializer.errors import BadArgument
 DELETED: Final = '{"langgraph":1,"value":null}'
 
 
-class _Content(msgspec.Struct):
+class _Content(msgspec.Struct, omit_defaults=True):
     langgraph: Literal[1]  # The format.
     value: dict[str, Any]
     created_at: datetime
     updated_at: datetime
+    since: Annotated[int, msgspec.Meta(ge=1)] | None = None  # See `first_with_value`.
 
 
 _CONTENT: Final = msgspec.json.Decoder(_Content)
@@ -68,24 +69,36 @@ def plain(value: Mapping[str, Any], what: str) -> dict[str, Any]:
         copy: dict[str, Any] = json.loads(json.dumps(dict(value), allow_nan=False))
     except (TypeError, ValueError) as error:  # These name a type, and quote no text.
         raise BadArgument(f"{what} should be JSON: {error}") from None
+    except RecursionError:
+        raise BadArgument(f"{what} is nested too deeply") from None
     return copy
 
 
-def content_of(value: dict[str, Any], replaced: StoredItem | None) -> str:
-    now = datetime.now(UTC)
+def content_of(value: dict[str, Any], replaced: Read, corrects: bool) -> str:
+    now, old = datetime.now(UTC), _parse(replaced.content)
+    since = first_with_value(replaced) if old and old.value == value and not corrects else None
     try:
-        return msgspec.json.encode(_Content(1, value, replaced.created_at if replaced else now, now)).decode()
+        return msgspec.json.encode(_Content(1, value, old.created_at if old else now, now, since)).decode()
     except UnicodeEncodeError:
         raise BadArgument("the value has text that is not valid Unicode") from None
 
 
+def first_with_value(read: Read) -> int | None:
+    """The revision from which every put has stored the value that is served."""
+    content = _parse(read.content)
+    return (content and content.since) or read.revision
+
+
+def _parse(content: str | None) -> _Content | None:
+    try:
+        return None if content is None else _CONTENT.decode(content)
+    except (msgspec.DecodeError, RecursionError):
+        return None
+
+
 def item_of(memory: Read | Hit) -> StoredItem | None:
     """None if the memory is not current, was deleted, or is not in the store's format."""
-    if memory.content is None or memory.generation is None or memory.revision is None:
-        return None
-    try:
-        content = _CONTENT.decode(memory.content)
-    except (msgspec.DecodeError, RecursionError):
+    if (content := _parse(memory.content)) is None or memory.generation is None or memory.revision is None:
         return None
     return StoredItem(
         tenant_id=memory.tenant_id,

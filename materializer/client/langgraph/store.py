@@ -22,6 +22,7 @@ from langgraph.store.base import (
     validate_op_namespace,
 )
 
+from materializer.client import arguments
 from materializer.client.langgraph import changing, finding, items, sidecars
 from materializer.client.langgraph.changing import Put
 from materializer.client.langgraph.filters import compile_filter
@@ -110,7 +111,7 @@ class MaterializerStore(BaseStore):
     def correct(
         self, namespace: tuple[str, ...], key: str, value: Mapping[str, Any], **choices: Unpack[Choices]
     ) -> Written:
-        """As `write`, and declare the revision that it replaces wrong. What derives from that is withheld."""
+        """As `write`, and declare the value that it replaces wrong. What derives from that is withheld."""
         return self._run([self._plan_write(namespace, key, value, choices, corrects=True)])[0]
 
     async def acorrect(
@@ -182,8 +183,8 @@ class MaterializerStore(BaseStore):
         value = items.plain(value, "a value")
         texts = self._index.texts(value, choices.get("index")) if self._index else []
         lifetime = _lifetime(choices.get("ttl", self.ttl_config.get("default_ttl")))
-        sources, rebuild = [*map(_version, choices.get("sources", ()))], choices.get("rebuild", False)
-        put = Put(workflow, key, value, lifetime, sources, rebuild, recreate, corrects)
+        sources = [*map(_version, arguments.several("sources", choices.get("sources", ())))]
+        put = Put(workflow, key, value, lifetime, sources, choices.get("rebuild", False), recreate, corrects)
         return _Step(lambda vectors: changing.put(self.memories, put, vectors.of_documents(texts)), texts)
 
     def _plan_search(self, op: SearchOp) -> _Step[Result]:
