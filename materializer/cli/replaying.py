@@ -76,11 +76,14 @@ def replay(
 ) -> int:
     """Apply files of events, or a range of Kafka's history, to a scratch Redis through the production rules.
 
-    A bad record is reported and counted as quarantined, and makes the exit code 1. With --compare it is 2 if
-    the live replica lacks something that was replayed.
+    A bad record is reported and counted as quarantined, and makes the exit code 1, as does a range with no
+    events. With --compare it is 2 if the live replica lacks something that was replayed, and 3 if there was
+    nothing to compare.
     """
     if files and (partition or start is not None or end is not None):
         raise click.UsageError("--partition, --from and --to are for Kafka, not for files")
+    if _is_backwards(start, end):
+        raise click.UsageError("--to should be later than --from")
     if files:
         source = Input(from_files(files), "replaying")
     elif kafka is not None:
@@ -112,7 +115,18 @@ def replay(
         output.print_fields((fields | {"outcomes": output.counts(result.outcomes)}).items())
         if comparison:
             _print_comparison(comparison)
-    return 2 if comparison and comparison.lacking else 1 if source.faults else 0
+    if is_empty := not (files or source.count):
+        output.warn("there are no events in that range")
+    if comparison and not comparison.count:
+        output.warn("the events left no memory to compare")
+        return 3
+    return 2 if comparison and comparison.lacking else 1 if source.faults or is_empty else 0
+
+
+def _is_backwards(start: Bound, end: Bound) -> bool:
+    if isinstance(start, datetime) and isinstance(end, datetime):
+        return start >= end
+    return isinstance(start, int) and isinstance(end, int) and start >= end
 
 
 def _bundles(path: Path) -> Iterator[tuple[str, int, replaying.Item]]:

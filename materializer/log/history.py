@@ -1,7 +1,7 @@
 """Reads a stretch of a topic without joining a group or storing an offset."""
 
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from datetime import datetime
 from typing import Final, TypeAlias
 
@@ -14,6 +14,9 @@ from materializer.log.clients import Brokers
 
 Bound: TypeAlias = int | datetime | None
 """An offset, which holds for every partition, or a time by the records' timestamps."""
+
+_Find: TypeAlias = Callable[[Consumer, Partition, range, int], int]
+"""The first offset of a log with a timestamp of so many milliseconds or more, or else its end."""
 
 _TIMEOUT_S: Final = 10.0
 
@@ -32,10 +35,12 @@ def read_range(
             isolation_level="read_committed",
             queued_max_messages_kbytes=16 * 1024,
             fetch_queue_backoff_ms=10,
+            fetch_wait_max_ms=50,
         )
     )
     try:
-        found = consumer.list_topics(topic, timeout=_TIMEOUT_S).topics[topic]
+        cluster = consumer.list_topics(topic, timeout=_TIMEOUT_S)
+        found = cluster.topics[topic]
         if found.error is not None or not set(only) <= found.partitions.keys():
             raise Refused(
                 f"topic {topic!r} "
@@ -45,8 +50,10 @@ def read_range(
                     else "does not exist"
                 )
             )
+        # librdkafka's built-in cluster answers every question about a time with the end of the log.
+        find = _scan_for if (cluster.cluster_id or "").startswith("mockCluster") else _look_up
         spans = {
-            number: _span(consumer, Partition(topic, number), start, end)
+            number: _span(consumer, Partition(topic, number), start, end, find)
             for number in only or found.partitions
         }
         yield from _read(consumer, topic, {number: span for number, span in spans.items() if span})
@@ -56,26 +63,43 @@ def read_range(
         consumer.close()
 
 
-def _span(consumer: Consumer, partition: Partition, start: Bound, end: Bound) -> range:
+def _span(consumer: Consumer, partition: Partition, start: Bound, end: Bound, find: _Find) -> range:
     log_start, log_end = consumer.get_watermark_offsets(TopicPartition(*partition), timeout=_TIMEOUT_S)
 
     def offset_of(bound: int | datetime) -> int:
         if isinstance(bound, int):
             return bound
-        asked = TopicPartition(*partition, max(0, round(bound.timestamp() * 1000)))
-        offset: int = consumer.offsets_for_times([asked], timeout=_TIMEOUT_S)[0].offset
-        return log_end if offset < 0 else offset
+        return find(consumer, partition, range(log_start, log_end), max(0, round(bound.timestamp() * 1000)))
 
     first = log_start if start is None else offset_of(start)
-    if first < log_start:
-        raise Refused(f"{partition} starts at offset {log_start}; the records before it have been deleted")
-    return range(first, log_end if end is None else min(log_end, offset_of(end)))
+    stop = log_end if end is None else offset_of(end)
+    # Only an older record that is still there shows that nothing since a time was deleted.
+    may_start_earlier = first < log_start or (isinstance(start, datetime) and first == log_start)
+    if log_start and (may_start_earlier or (end is not None and stop <= log_start)):
+        raise Refused(
+            f"{partition} starts at offset {log_start}, and the range reaches back to records that have been "
+            "deleted; ask for a later one"
+        )
+    return range(first, min(log_end, stop))
+
+
+def _look_up(consumer: Consumer, partition: Partition, log: range, at_ms: int) -> int:
+    [answer] = consumer.offsets_for_times([TopicPartition(*partition, at_ms)], timeout=_TIMEOUT_S)
+    if answer.error is not None:
+        raise KafkaException(answer.error)
+    return log.stop if answer.offset < 0 else int(answer.offset)
+
+
+def _scan_for(consumer: Consumer, partition: Partition, log: range, at_ms: int) -> int:
+    records = _read(consumer, partition.topic, {partition.number: log} if log else {})
+    return next((offset for _, offset, message in records if message.timestamp()[1] >= at_ms), log.stop)
 
 
 def _read(
     consumer: Consumer, topic: str, spans: dict[int, range]
 ) -> Iterator[tuple[Partition, int, Message]]:
     consumer.assign([TopicPartition(topic, number, span.start) for number, span in spans.items()])
+    consumer.resume([TopicPartition(topic, number) for number in spans])  # A pause outlasts an assignment.
     deadline = time.monotonic() + _TIMEOUT_S
     while spans:
         if (message := consumer.poll(0.2)) is None:

@@ -4,14 +4,15 @@ The live one may have seen more. So where they differ, its facts are merged into
 makes them equal, it had everything that was replayed.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Final
+from typing import Final, NamedTuple
 
 from materializer.core import telling
-from materializer.core.facts import Bundle
+from materializer.core.facts import Body, Bundle, Joined, Offered
 from materializer.core.ledger import Ledger
 from materializer.core.names import Id
+from materializer.core.records import CONTENT
 from materializer.replica.replay import replay
 from materializer.store import meta, scanning, totals
 from materializer.store.connection import Connection
@@ -34,31 +35,79 @@ class Comparison:
     lacking: int = 0  # It lacks something that was replayed.
     examples: list[Named] = field(default_factory=list)  # Of those.
 
+    @property
+    def count(self) -> int:
+        return self.equal + self.ahead + self.lacking
+
+
+class _Told(NamedTuple):
+    digest: bytes
+    is_retired: bool  # By its workflow or tenant.
+    bundles: list[Bundle]
+
 
 def compare(scratch: Connection, live: Connection, on_progress: Callable[[int], object]) -> Comparison:
     """The scratch store is changed."""
     result = Comparison(meta.load(live).replica, totals.load(scratch).digest == totals.load(live).digest)
     for low, high in scanning.ranges(scratch):
-        ours = scanning.shares(scratch, low, high)
-        theirs = scanning.roots(live, list(ours))
-        differing = [id_ for id_ in ours if theirs.memory(id_).digest != ours[id_]]
-        result.equal += len(ours) - len(differing)
-        told = list(scanning.whole(live, differing, _tell))
-        replay(scratch, [("live", 0, bundle) for _, bundles in told for bundle in bundles])
-        merged = scanning.roots(scratch, differing)
-        for id_, (digest, _) in zip(differing, told, strict=True):
-            if merged.memory(id_).digest == digest or theirs.is_retired_by_owner(id_):
+        ids, differing = _held(scratch, low, high), {}
+        for id_, ours, theirs in zip(ids, _tell_all(scratch, ids), _tell_all(live, ids), strict=True):
+            if _has_all(theirs, ours) and _has_all(ours, theirs):
+                result.equal += 1
+            else:
+                differing[id_] = theirs
+        replay(scratch, [("live", 0, bundle) for each in differing.values() for bundle in each.bundles])
+        ledger = scanning.roots(scratch, list(differing))
+        for (id_, theirs), merged in zip(differing.items(), _tell_all(scratch, list(differing)), strict=True):
+            if theirs.is_retired or _has_all(theirs, merged):
                 result.ahead += 1
                 continue
             result.lacking += 1
             if result.lacking <= _NAMED:
-                result.examples.append(Named(id_.hex(), merged.memory(id_).names))
-        on_progress(result.equal + result.ahead + result.lacking)
+                result.examples.append(Named(id_.hex(), ledger.memory(id_).names))
+        on_progress(result.count)
     return result
 
 
-def _tell(ledger: Ledger, id_: Id) -> tuple[bytes, list[Bundle]]:
+def _held(connection: Connection, low: bytes, high: bytes) -> list[Id]:
+    """A memory whose writes all wait has no share of the digest."""
+    shares = scanning.shares(connection, low, high)
+    ids = [id_ for id_ in scanning.ids_in(connection, low, high) if id_ > low]
+    ledger = scanning.roots(connection, ids)
+    return sorted({*shares, *[id_ for id_ in ids if ledger.memory(id_).generations]})
+
+
+def _tell_all(connection: Connection, ids: list[Id]) -> Iterator[_Told]:
+    return scanning.whole(connection, ids, _tell)
+
+
+def _tell(ledger: Ledger, id_: Id) -> _Told:
     """A workflow's or tenant's forget is left out: it would sweep away what is yet to be compared."""
-    return ledger.memory(id_).digest, [] if ledger.is_retired_by_owner(id_) else list(
-        telling.bundles(ledger, id_)
+    is_retired = ledger.is_retired_by_owner(id_)
+    return _Told(ledger.memory(id_).digest, is_retired, [] if is_retired else [*telling.bundles(ledger, id_)])
+
+
+def _has_all(one: _Told, other: _Told) -> bool:
+    """The digest leaves out embeddings and writes that wait, so those are looked for by their bodies."""
+    known = {
+        (bundle.generation, fact.revision, fact.write.content_hash)
+        for bundle in one.bundles
+        for fact in bundle.facts
+        if isinstance(fact, Joined | Offered)
+    }
+    held = _bodies(one)
+    return one.digest == other.digest and all(
+        held.get((version, part)) == body
+        # A version without its content is dead there, perhaps for a source that the other has not seen end.
+        or (version in known and (version, CONTENT) not in held)
+        for (version, part), body in _bodies(other).items()
     )
+
+
+def _bodies(told: _Told) -> dict[tuple[tuple[int, int, bytes], int], bytes]:
+    return {
+        ((bundle.generation, fact.revision, fact.content_hash), fact.part): fact.body
+        for bundle in told.bundles
+        for fact in bundle.facts
+        if isinstance(fact, Body)
+    }
