@@ -1,118 +1,221 @@
-"""The drill: in the sandbox, on a deployment, and that its verdict can go against the product."""
+"""The drill: in the sandbox, on a deployment, and that its verdict can go against the product.
+
+`cases/evidence.tar.xz` is what `drill --size 200 --evidence` once wrote. Later releases have to verify it.
+"""
 
 import json
 import re
-import shutil
+import signal
+import subprocess
+import tarfile
 from hashlib import sha256
 
 import msgspec
 import pytest
 
+from materializer import Memories, Refused
+from materializer.core import reads
 from materializer.core.events import parse_event
-from materializer.drill import report
+from materializer.drill import evidence, play, report
 from materializer.drill.judge import judge
-from materializer.drill.record import Answer, Delivery, Record, Served
-from materializer.drill.script import Script
+from materializer.drill.planting import plant_dead_vectors
+from materializer.drill.record import EDITION, FORMAT, Answer, Delivery, Record, Served
+from materializer.drill.script import ACTS, Script
+from materializer.drill.watcher import Watcher
+from materializer.ops import status
+from materializer.replica import indexer
 from materializer.store import keys
 from materializer.store.reader import now_ms
 from tests import oracle
-from tests.processes import cli, cli_json
+from tests.processes import COMMAND, cli, cli_json, environment
+from tests.regions import pair
+from tests.services import wait_for
 from tests.support import ROOT, all_bytes, sha
 
 
-@pytest.fixture
-def sandbox(tmp_path_factory):
-    """The evidence of a drill at its defaults, and what it printed."""
-    directory = tmp_path_factory.mktemp("drill") / "evidence"
-    result = cli("drill", "--evidence", directory)
-    assert result.returncode == 0, result.stdout + result.stderr
-    return directory, result.stdout
+def unpack(directory):
+    with tarfile.open(ROOT / "tests" / "cases" / "evidence.tar.xz") as archive:
+        for member in archive:
+            (directory / member.name).write_bytes(archive.extractfile(member).read())
+    return directory
 
 
 def load(directory):
     return msgspec.json.decode((directory / "record.json").read_bytes(), type=Record)
 
 
+@pytest.fixture
+def record(tmp_path_factory):
+    """Of a drill that passed in the sandbox."""
+    return load(unpack(tmp_path_factory.mktemp("stored")))
+
+
 def faults(record):
     return {check.name for check in judge(record).checks if check.faults}
 
 
-def test_the_sandbox_drill_passes_and_leaves_evidence_that_can_go_against_it(sandbox, tmp_path):
-    directory, printed = sandbox
-    assert f"```text\n{printed}```" in (ROOT / "README.md").read_text()
-    code, verdict = cli_json("drill", "verify", directory)
-    assert (code, verdict["passed"], verdict["is_cleaned_up"]) == (0, True, True)
-    assert verdict["roles"]["invalidated summary"] == 200
-    assert len((directory / "outcomes.csv").read_text().splitlines()) == verdict["events"] + 1
-    assert "holds evidence already" in cli("drill", "--evidence", directory).stderr
+def test_the_sandbox_drill_passes_and_prints_what_the_readme_shows(tmp_path):
+    result = cli("drill", "--evidence", tmp_path)
+    assert f"```text\n{result.stdout}```" in (ROOT / "README.md").read_text(), result.stdout + result.stderr
+    record, verdict = evidence.verify(tmp_path)
+    assert (result.returncode, verdict.passed, record.is_cleaned_up) == (0, True, True)
+    assert verdict.roles["invalidated summary"] == 200
+    assert len((tmp_path / "outcomes.csv").read_text().splitlines()) == verdict.events + 1
+    with pytest.raises(Refused, match="holds evidence already"):
+        evidence.prepare(tmp_path)
 
-    record = load(directory)
     a, b = record.regions
     assert sum(each.act in ("flood", "offline replica", "after collection") for each in record.sent) == 10_000
     assert len(b.deliveries) > len(record.sent) and any(each.restores for each in a.deliveries)
-    assert a.unavailable and b.searches["flood"]
-    check_each_fault_is_found(directory)
-    check_altered_evidence_is_refused(directory, tmp_path)
-    check_the_report(record)
+    assert a.unavailable and len(b.held) == 20
+    assert "dead vectors" in record.acts[-1].faults[0]
 
 
-def check_each_fault_is_found(directory):
-    record = load(directory)
+def test_an_interrupted_sandbox_just_goes():
+    said = []
+
+    def say(line):
+        said.append(line)
+        if line.endswith("prepare"):
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        play.run([], play.Settings(1, 200, 5000, 60), say)
+    assert said[-1].endswith("prepare")
+
+
+def test_each_kind_of_fault_is_found(record):
     a, b = record.regions
-    end_us, invalid = (
-        record.acts[-1].to_us,
-        next(each for each in record.sent if each.role == "invalidated summary"),
+    end_us, lost = record.acts[-1].to_us, record.sent[-1].id
+    invalid = next(each for each in record.sent if each.role == "forgotten record")
+    key, content_hash = invalid.event["memory_key"], invalid.event["content_hash"]
+    early = next(
+        each.event for each in record.sent if each.role == "reordered" and each.event["revision"] == 1
     )
-    key, lost = (
-        next(key for key, each in record.expected.items() if each.state == "current"),
-        record.sent[-1].id,
-    )
-    wrong = Served("search", "any", 1, invalid.event["content_hash"], 0, end_us)
     spoilers = {
         "accepted": lambda: b.deliveries.append(Delivery(invalid.id, "applied", "", end_us)),
-        "served": lambda: a.served.append(wrong),
-        "regressed": lambda: a.served.append(Served("read", key, 0, "other", end_us, end_us)),
+        "served": lambda: a.served.append(Served("search", key, 1, content_hash, 0, end_us)),
+        "regressed": lambda: a.served.append(
+            Served("read", early["memory_key"], 1, early["content_hash"], end_us, end_us)
+        ),
         "unreconciled": lambda: setattr(
             b, "deliveries", [each for each in b.deliveries if each.event_id != lost]
         ),
         "damaged": lambda: b.final.update({key: Answer("conflicted")}),
+        "collected": lambda: b.held.update({"person-0": False}),
         "digests": lambda: setattr(b, "digest", "other"),
     }
     for count, spoil in enumerate(spoilers.values(), 1):
         spoil()
         assert (faults(record), judge(record).verdict) == (set(list(spoilers)[:count]), "failed")
 
-    record = load(directory)
-    record.regions[0].reads = {}
-    assert judge(record).verdict == "inconclusive"
-    record = load(directory)
+
+def test_a_memory_that_should_be_withheld_may_not_be_current_even_when_it_is_erased(record):
+    a = record.regions[0]
+    a.final["profile-of-person-0"] = Answer("current", 1, sha(""))
+    assert faults(record) == {"damaged"}
+    a.served.append(Served("read", "profile-of-person-0", 1, sha(""), 0, 0))
+    assert faults(record) == {"damaged", "served"}
+
+    record.expected = {"profile-of-person-0": Answer("tainted")}
+    assert [check.faults for check in judge(record).control if check.name == "damaged"] == [2]
+
+
+def test_a_drill_that_proves_too_little_is_inconclusive(record):
+    for region in record.regions:
+        for counts in (region.reads, region.searches):
+            for act in ACTS:
+                count = counts.pop(act, 0)
+                is_stopped = (region.name, act) == ("a", "failover")
+                assert judge(record).verdict == ("passed" if is_stopped else "inconclusive")
+                counts[act] = count
+    record.regions[0].reads["failover"], record.regions[1].held = 0, {}
+    assert "no tombstone was watched" in judge(record).doubts[0]
+    record.is_sandbox = False
+    assert "a answered no read in 'failover'" in judge(record).doubts
+
+    for region in record.regions:
+        region.served = []
     record.sent, record.expected = [each for each in record.sent if each.act == "prepare"], {}
     assert (judge(record).passed, "control did not fail" in judge(record).doubts[0]) == (False, True)
 
 
-def check_altered_evidence_is_refused(directory, tmp_path):
-    copy = shutil.copytree(directory, tmp_path / "copy")
-    sums = (copy / "SHA256SUMS").read_text()
-    (copy / "SHA256SUMS").write_bytes(sums.replace("\n", "\r\n\r\n").encode("utf-8-sig"))
-    assert cli("drill", "verify", copy).returncode == 0
-    original = (copy / "record.json").read_bytes()
-    for altered, cause in [
-        (original.replace(b'"rejected"', b'"applied"'), "does not follow"),
-        (original.replace(b'"format":1', b'"format":2'), "format 2"),
-        (original[:-9], "not that of a drill"),
+def test_planted_vectors_are_noticed_if_search_does_not_check_its_hits(store, monkeypatch):
+    script = Script("t", 1, 200, 2, now_ms())
+    store.feed([each.event for each in script.sent])
+    while indexer.step(store.connection):
+        pass
+    plant_dead_vectors(store.connection, "t", script)
+    with Memories("t", redis=store.url) as memories:
+        watcher = Watcher(memories, script, lambda: 0, lambda: "final reads")
+        watcher.finish(0)
+        assert not any(each.content_hash in script.forbidden for each in watcher.region.served)
+        monkeypatch.setattr(reads, "is_served", lambda *_: True)
+        watcher.finish(0)
+        assert any(each.content_hash in script.forbidden for each in watcher.region.served)
+
+
+def test_stored_evidence_verifies(tmp_path):
+    """If the report or the verdict has been reworded, raise `EDITION`."""
+    sums = unpack(tmp_path) / "SHA256SUMS"
+    sums.write_bytes(sums.read_text().replace("\n", "\r\n\r\n").encode("utf-8-sig"))
+    assert evidence.verify(tmp_path)[1].passed
+    (tmp_path / "report.html").unlink()
+    with pytest.raises(Refused, match=r"report\.html"):
+        evidence.verify(tmp_path)
+
+
+def refusal(directory, name, *change):
+    """Why the evidence is refused with one file changed and its checksum made again."""
+    path, sums = directory / name, directory / "SHA256SUMS"
+    original, listed = path.read_bytes(), sums.read_text()
+    path.write_bytes(altered := re.sub(*[each.encode() for each in change], original, count=1))
+    with pytest.raises(Refused, match="was altered"):
+        evidence.verify(directory)
+    sums.write_text(listed.replace(sha256(original).hexdigest(), sha256(altered).hexdigest()))
+    try:
+        evidence.verify(directory)
+    except Refused as error:
+        return str(error)
+    finally:
+        path.write_bytes(original)
+        sums.write_text(listed)
+    return ""
+
+
+@pytest.mark.parametrize("edition", [EDITION, EDITION + 1])
+def test_altered_evidence_is_refused_and_another_edition_may_differ_in_words(record, edition, tmp_path):
+    record.edition = edition
+    evidence.write(tmp_path, record, judge(record))
+    for name, *change, cause in [
+        ("record.json", '"rejected"', '"applied"', "does not follow"),
+        ("record.json", f'"format":{FORMAT}', '"format":99', "format 99"),
+        ("record.json", f'"format":{FORMAT}', '"format":1', "run the drill again"),
+        ("record.json", ".{9}$", "", "not that of a drill"),
+        ("verdict.json", '"probes": ', '"probes": 1', "does not follow"),
+        ("outcomes.csv", "rejected", "applied", "does not follow"),
+        ("report.html", "(?s).*", "<h1>passed</h1>", "the verdict"),
+        ("report.html", ">passed<", ">failed<", "the verdict"),
+        ("report.html", "<td>0<", "<td>1<", "the checks"),
+        ("report.html", "rejected</td><td>", "rejected</td><td>9", "the outcomes"),
+        ("report.html", record.regions[0].digest, "other", "the digests"),
+        ("report.html", "<td>forget</td><td>", "<td>forget</td><td>9", "what was sent"),
+        ("report.html", record.tenant, "drill-other", "the tenant"),
     ]:
-        (copy / "record.json").write_bytes(altered)
-        assert "was altered" in cli("drill", "verify", copy).stderr
-        (copy / "SHA256SUMS").write_text(
-            sums.replace(sha256(original).hexdigest(), sha256(altered).hexdigest())
-        )
-        refusal = cli("drill", "verify", copy)
-        assert (refusal.returncode, cause in refusal.stderr) == (2, True)
-    (copy / "report.html").unlink()
-    assert "report.html" in cli("drill", "verify", copy).stderr
+        assert cause in refusal(tmp_path, name, *change)
+    for name in ("report.html", "verdict.json"):
+        assert bool(refusal(tmp_path, name, "Digests that differ", "Unequal digests")) == (edition == EDITION)
 
 
-def check_the_report(record):
+def test_verify_says_how_far_it_checked_and_exits_with_the_verdict(record, tmp_path):
+    record.edition, record.regions[1].digest = EDITION + 1, "other"
+    evidence.write(tmp_path, record, judge(record))
+    result = cli("drill", "verify", tmp_path)
+    assert (result.returncode, result.stdout.split()[0]) == (2, "failed")
+    assert "only its verdict and main figures" in result.stderr
+
+
+def test_the_report_escapes_text_and_needs_nothing_else(record):
     record.regions[0].name = record.stopped = "<script>&"
     page = report.render(record, judge(record))
     assert "&lt;script&gt;&amp;" in page
@@ -133,6 +236,14 @@ def test_the_script_expects_what_the_oracle_does(seed):
     assert not script.forbidden.keys() & {each.content_hash for each in script.expected.values()}
 
 
+def test_the_failover_leaves_no_conflict_that_a_region_would_settle():
+    sent = [each for each in Script("t", 1, 1000, 2, now_ms()).sent if each.act in ACTS[:3]]
+    for key in {each.event["memory_key"] for each in sent if each.act == "outage"}:
+        events = [each.event for each in sent if each.event["memory_key"] == key]
+        for count in range(1, len(events) + 1):
+            assert oracle.reads(events[:count], now_ms())["t", "drill", key]["state"] == "current"
+
+
 def config_files(both, tmp_path):
     flags = []
     for replica in (both.a, both.b):
@@ -143,28 +254,62 @@ def config_files(both, tmp_path):
     return flags
 
 
-def test_a_drill_of_a_deployment_keeps_to_its_tenant_and_rate_and_cleans_up(both, tmp_path):
-    flags = config_files(both, tmp_path)
-    assert "two or more regions" in cli("drill", *flags[:2], *flags[:2]).stderr
+def test_on_a_deployment_it_passes_fails_without_a_mirror_and_always_cleans_up(kafka, tmp_path):
+    with pair(kafka, "--settle-forks", "newest-epoch") as both:
+        both.start()
+        both.share("kept", "secret")
+        flags = config_files(both, tmp_path)
+        sites = [play.Site(each.url, kafka.address) for each in (both.a, both.b)]
+        with pytest.raises(Refused, match="two or more regions"):
+            play.run(sites[:1] * 2, play.Settings(1, 200, 500, 1), print)
+
+        check_a_pass_at_its_rate(flags, tmp_path / "passed")
+        check_a_hang_up(flags)
+        both.converge()
+        for replica in (both.a, both.b):
+            wait_for(lambda at=replica: status.assess(at.connection).verdict == "ok", "a clean status")
+            seen = status.assess(replica.connection)
+            assert (seen.memories, seen.buffered, seen.conflicts, seen.quarantined) == (2, 0, 0, 0)
+            assert (seen.tombstones, replica.state_of("secret")) == (0, "current")
+            assert b"summary-" not in all_bytes(replica.url, without=[keys.AUDIT])
+            replica.client().write("w", "kept", "no writer was fenced")
+
+        both.to_b.stop()
+        record = play.run(sites, play.Settings(1, 200, 5000, 1), print)
+        evidence.write(tmp_path, record, judge(record))
+        assert ("unreconciled" in faults(record), evidence.verify(tmp_path)[1].verdict) == (True, "failed")
+        wait_for(lambda: both.b.read("any", record.tenant).generation is None, "b to retire the tenant")
+        check_the_advice_when_a_region_is_down(both, sites)
+
+
+def check_a_pass_at_its_rate(flags, directory):
     code, verdict = cli_json(
-        "drill", *flags, "--size", "600", "--seed", "7", "--rate", "300", "--evidence", tmp_path
+        "drill", *flags, "--size", "400", "--seed", "7", "--rate", "500", "--evidence", directory
     )
     assert (code, verdict["passed"], verdict["is_cleaned_up"]) == (0, True, True)
-    times = [each.at_us for each in load(tmp_path).sent if each.act == "flood"]
-    assert max(times) - min(times) >= 1e6 * (len(times) - 90) / 300
-    both.converge()
-    for replica in (both.a, both.b):
-        status = replica.await_status(verdict="ok", memories=2, buffered=0, conflicts=0, quarantined=0)
-        assert (status["tombstones"], replica.state_of("secret")) == (0, "current")
-        assert b"summary-" not in all_bytes(replica.url, without=[keys.AUDIT])
-        replica.client().write("w", "kept", "no writer was fenced")
+    times = [each.at_us for each in load(directory).sent if each.act == "flood"]
+    assert max(times) - min(times) >= 1e6 * (len(times) - 150) / 500
 
 
-def test_a_drill_fails_when_a_mirror_is_down(both, tmp_path):
-    both.to_b.stop()
-    result = cli(
-        "drill", *config_files(both, tmp_path), "--size", "200", "--timeout", "3s", "--evidence", tmp_path
-    )
-    assert (result.returncode, "materializer forget drill-" in result.stderr) == (2, True)
-    assert "unreconciled" in faults(load(tmp_path))
-    assert cli("drill", "verify", tmp_path).returncode == 2
+def check_a_hang_up(flags):
+    command = [*COMMAND, "drill", *flags, "--size", "200"]
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The tests may run under nohup.
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=environment()) as drill:
+        signal.signal(signal.SIGHUP, inherited)
+        assert "tenant is drill-" in drill.stderr.readline()
+        assert any("outage" in line for line in drill.stderr)
+        drill.stderr.close()
+        drill.send_signal(signal.SIGHUP)
+        assert drill.wait(120) not in (0, -signal.SIGHUP)
+
+
+def check_the_advice_when_a_region_is_down(both, sites):
+    said = []
+
+    def say(line):
+        said.append(line)
+        if line.endswith("prepare"):
+            both.servers[1].kill()
+
+    record = play.run(sites, play.Settings(1, 200, 5000, 0.2), say)
+    assert (record.is_cleaned_up, f"materializer forget {record.tenant}" in said[-1]) == (False, True)

@@ -1,5 +1,7 @@
 """`drill`, and the recheck of its evidence."""
 
+import signal
+from contextlib import suppress
 from pathlib import Path
 from typing import Final
 
@@ -9,7 +11,7 @@ from msgspec.structs import asdict
 from materializer.cli import options, output
 from materializer.drill import evidence, play
 from materializer.drill.judge import Verdict, judge
-from materializer.drill.record import Record
+from materializer.drill.record import EDITION, Record
 from materializer.drill.script import LEAST_SIZE
 
 _EXIT_CODES: Final = {"passed": 0, "failed": 2, "inconclusive": 3}
@@ -72,12 +74,25 @@ def drill(
     if directory is not None:
         evidence.prepare(directory)
     settings = play.Settings(seed, size, rate or (500 if sites else 5000), timeout / 1000)
-    record = play.run(sites, settings, output.warn)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # As under nohup.
+        signal.signal(signal.SIGHUP, _hang_up)
+    record = play.run(sites, settings, _say)
     verdict = judge(record)
     if directory is not None:
         evidence.write(directory, record, verdict)
         output.warn(f"the report is {directory / evidence.REPORT}")
     return _report(record, verdict, as_json)
+
+
+def _hang_up(*_: object) -> None:
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # The shell and the kernel each send one.
+    raise KeyboardInterrupt
+
+
+def _say(message: str) -> None:
+    """The clean-up has to run even if the terminal or the pipe is gone."""
+    with suppress(OSError):
+        output.warn(message)
 
 
 def _site(path: Path) -> play.Site:
@@ -96,8 +111,11 @@ def _site(path: Path) -> play.Site:
 @click.argument("directory", metavar="DIR", type=click.Path(file_okay=False, path_type=Path))
 @options.as_json
 def verify(directory: Path, as_json: bool) -> int:
-    """Check the checksums of a drill's evidence, and judge its record again."""
-    return _report(*evidence.verify(directory), as_json)
+    """Check the checksums of a drill's evidence, judge its record again, and hold the report to that."""
+    record, verdict = evidence.verify(directory)
+    if record.edition != EDITION:
+        output.warn("another release worded the report, so only its verdict and main figures were checked")
+    return _report(record, verdict, as_json)
 
 
 def _report(record: Record, verdict: Verdict, as_json: bool) -> int:

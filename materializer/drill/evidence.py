@@ -9,13 +9,14 @@ from typing import Final
 
 import msgspec
 
-from materializer.drill import report
+from materializer.drill import report, statements
 from materializer.drill.judge import Verdict, first_outcomes, judge
-from materializer.drill.record import FORMAT, Record
+from materializer.drill.record import EDITION, FORMAT, Record
 from materializer.errors import Refused
 
 _RECORD, _VERDICT, _OUTCOMES, REPORT = _FILES = ("record.json", "verdict.json", "outcomes.csv", "report.html")
 _SUMS: Final = "SHA256SUMS"
+_OLDEST_FORMAT: Final = 2
 
 
 def prepare(directory: Path) -> None:
@@ -78,14 +79,29 @@ def verify(directory: Path) -> tuple[Record, Verdict]:
     try:
         if (found := msgspec.json.decode(contents[_RECORD], type=_Versioned).format) > FORMAT:
             raise Refused(f"the evidence has format {found}, and this release reads up to {FORMAT}")
+        if found < _OLDEST_FORMAT:
+            raise Refused(f"evidence of format {found} records too little to be judged; run the drill again")
         record = msgspec.json.decode(contents[_RECORD], type=Record)
         stated, verdict = msgspec.json.decode(contents[_VERDICT], type=Verdict), judge(record)
-    except (msgspec.DecodeError, UnicodeError, LookupError, TypeError, RecursionError) as error:
+        page = report.render(record, verdict).encode() if record.edition == EDITION else None
+    except (
+        msgspec.DecodeError,
+        ValueError,
+        ArithmeticError,
+        LookupError,
+        TypeError,
+        RecursionError,
+    ) as error:
         raise Refused(f"the evidence is not that of a drill: {type(error).__name__}: {error}") from None
-    if _essence(stated) != _essence(verdict) or contents[_OUTCOMES] != _outcomes(record):
+    agrees = _essence(stated) == _essence(verdict) if page is None else stated == verdict
+    if not agrees or contents[_OUTCOMES] != _outcomes(record):
         raise Refused(
             f"{_VERDICT} or {_OUTCOMES} does not follow from {_RECORD}, which gives: {verdict.verdict}"
         )
+    if wrong := statements.contradiction(contents[REPORT].decode(errors="replace"), record, stated):
+        raise Refused(f"{REPORT} does not state {wrong} as {_RECORD} has it")
+    if page not in (None, contents[REPORT]):
+        raise Refused(f"{REPORT} is not the report that follows from {_RECORD}")
     return record, verdict
 
 

@@ -8,10 +8,10 @@ from msgspec import Struct
 
 from materializer.drill import control
 from materializer.drill.record import Answer, Record, Region, Served
+from materializer.drill.script import ACTS
 
 _EXAMPLES: Final = 5
 _ACCEPTED: Final = ("applied", "conflict")
-_PROBED_ACTS: Final = ("flood", "offline replica", "after collection", "restore")
 
 
 class Check(Struct):
@@ -39,10 +39,8 @@ def judge(record: Record) -> Verdict:
     doubts = [record.stopped] if record.stopped else []
     if not any(check.faults for check in of_control):
         doubts.append("the control did not fail, so these events prove nothing")
-    for region in record.regions:
-        for what, counts in (("read", region.reads), ("search", region.searches)):
-            if (what == "read" or region.can_search) and not any(map(counts.get, _PROBED_ACTS)):
-                doubts.append(f"{region.name} answered no {what} while the stale events arrived")
+    if not record.stopped:
+        doubts += _unprobed(record)
     verdict: Literal["passed", "failed", "inconclusive"] = (
         "failed" if any(check.faults for check in checks) else "inconclusive" if doubts else "passed"
     )
@@ -67,6 +65,16 @@ def first_outcomes(region: Region) -> dict[str, str]:
     return {each.event_id: each.outcome for each in reversed(region.deliveries)}
 
 
+def _unprobed(record: Record) -> Iterator[str]:
+    for number, region in enumerate(record.regions):
+        due = [act for act in ACTS if not (record.is_sandbox and (number, act) == (0, "failover"))]
+        for what, counts in (("read", region.reads), ("search", region.searches))[: 1 + region.can_search]:
+            if missed := [repr(act) for act in due if not counts.get(act)]:
+                yield f"{region.name} answered no {what} in {', '.join(missed)}"
+    if record.is_sandbox and not any(region.held for region in record.regions):
+        yield "no tombstone was watched while a member was stopped"
+
+
 def _checks(record: Record, regions: Sequence[Region]) -> list[Check]:
     found = [
         (name, title, [f"{region.name}: {fault}" for region in regions for fault in find(record, region)])
@@ -76,7 +84,9 @@ def _checks(record: Record, regions: Sequence[Region]) -> list[Check]:
             ("regressed", "Served revisions that went down", _regressed),
             ("unreconciled", "Events without an outcome", _unreconciled),
             ("damaged", "Protected facts not intact", _damaged),
+            ("collected", "Tombstones collected too early", _collected),
         )
+        if name != "collected" or record.is_sandbox
     ]
     first = regions[0]
     unequal = [
@@ -102,11 +112,16 @@ def _accepted(record: Record, region: Region) -> Iterator[str]:
 
 def _served(record: Record, region: Region) -> Iterator[str]:
     arrived_us = {each.event_id: each.at_us for each in reversed(region.deliveries)}
+    events = [each.event for each in record.sent if each.event["kind"] == "write"]
+    written = {(each["memory_key"], each["revision"], each["content_hash"]) for each in events}
     for each in region.served:
         ended_us = arrived_us.get(record.forbidden.get(each.content_hash, ""))
         if ended_us is not None and each.last_us > ended_us:
             ended_by = record.forbidden[each.content_hash]
             yield f"revision {each.revision} of {each.key} by {each.via}, after {ended_by} had arrived"
+        # A drill that stopped may have sent more than it has noted.
+        elif not record.stopped and (each.key, each.revision, each.content_hash) not in written:
+            yield f"revision {each.revision} of {each.key} by {each.via}, with content that it never had"
 
 
 def _regressed(_: Record, region: Region) -> Iterator[str]:
@@ -132,8 +147,12 @@ def _damaged(record: Record, region: Region) -> Iterator[str]:
         found = region.final.get(key)
         if found is None:
             yield f"{key} could not be read"
-        elif found != expected and (expected.state == "current" or found.state != "current"):
+        elif found != expected:
             yield f"{key} is {_words(found)}, and should be {_words(expected)}"
+
+
+def _collected(_: Record, region: Region) -> Iterator[str]:
+    return (f"{key}, while a member was stopped" for key, is_held in region.held.items() if not is_held)
 
 
 def _words(answer: Answer) -> str:

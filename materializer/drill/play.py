@@ -15,7 +15,8 @@ from typing import Final, NamedTuple
 from materializer.client.link import polls
 from materializer.client.memories import Memories, link_of
 from materializer.core.events import parse_event
-from materializer.drill.record import FORMAT, Act, Record, Sent
+from materializer.drill.planting import plant_dead_vectors
+from materializer.drill.record import EDITION, FORMAT, Act, Record, Sent
 from materializer.drill.script import WORKFLOW, Script
 from materializer.drill.watcher import Watcher
 from materializer.errors import Refused, Unavailable
@@ -26,6 +27,7 @@ from materializer.store.reader import now_ms
 
 _BATCHES_PER_S: Final = 10
 _REPLAYED: Final = 300  # Records of each partition that a mirror copies again when it restarts.
+_HELD_TICKS: Final = 6000  # Six beats: a region that waited only for itself would have collected by then.
 
 
 class Site(NamedTuple):
@@ -84,6 +86,7 @@ class _Drill:
             script.forbidden,
             script.expected,
             regions,
+            edition=EDITION,
         )
 
     def _now_us(self) -> int:
@@ -94,6 +97,7 @@ class _Drill:
         return self._record.acts[-1]
 
     def play(self) -> Record:
+        self._say(f"the drill's tenant is {self._record.tenant}")
         self._begin("start")
         for client in self._clients:
             if self._pair is not None:
@@ -121,14 +125,20 @@ class _Drill:
     def _play_acts(self) -> None:
         self._play("prepare")
         self._fault("backed up the Redis of a", lambda pair: pair.back_up("a"))
+        for each in self._watchers if self._pair is not None else ():
+            self._await(each.is_known_to_its_peers, f"{each.region.name} to hear from its peer")
 
         self._begin("outage")
         self._fault("cut the mirrors", Pair.cut)
         self._reconcile(self._send(), self._watchers[:1])
+        self._probe(self._watchers)
         self._fault("stopped the worker of a", lambda pair: pair.stop("a"))
 
         self._begin("failover")
         self._reconcile(self._send(), self._watchers[1:2])
+        if self._pair is not None:
+            self._watch_tombstones(self._watchers[1])
+        self._probe(self._watchers if self._pair is None else self._watchers[1:])
 
         self._begin("failback")
         self._fault("started the worker of a", lambda pair: pair.start("a"))
@@ -136,6 +146,7 @@ class _Drill:
         self._reconcile(self._record.sent, self._watchers)
         self._await_service()
         self._reconcile(self._send(), self._watchers)
+        self._probe(self._watchers)
         self._play("flood")
 
         self._begin("offline replica")
@@ -151,17 +162,39 @@ class _Drill:
                 f"{each.region.name} to collect the tombstones",
             )
         self._await_service()
+        self._probe(self._watchers)
         self._play("after collection")
 
         self._begin("restore")
         self._fault("restored the Redis of a from before the forgets", self._restore)
         self._send()
         self._reconcile(self._record.sent, self._watchers)
+        self._await_service()
+        self._probe(self._watchers)
 
         self._begin("final reads")
-        self._await_service()
+        if self._watchers[1].region.can_search:
+            self._fault("put dead vectors back into the search index of b", self._plant)
         for each in self._watchers:
-            each.finish(1 / self._settings.events_per_s)
+            self._await(partial(self._finish, each), f"{each.region.name} to answer the final reads")
+
+    def _finish(self, watcher: Watcher) -> bool:
+        watcher.finish(1 / self._settings.events_per_s)
+        return True
+
+    def _probe(self, watchers: Sequence[Watcher]) -> None:
+        """An act can be over before a watcher's next turn."""
+        for each in watchers:
+            self._await(each.probe, f"{each.region.name} to answer a probe")
+
+    def _watch_tombstones(self, watcher: Watcher) -> None:
+        """The other member has not seen the forgets, so no beat may collect them."""
+        until = watcher.own_tick() + _HELD_TICKS
+        self._await(lambda: watcher.own_tick() >= until, f"{watcher.region.name} to send beacons")
+        watcher.region.held = watcher.tombstones(self._script.forgotten)
+
+    def _plant(self, _: Pair) -> None:
+        plant_dead_vectors(link_of(self._clients[1]).connection, self._record.tenant, self._script)
 
     def _await_service(self) -> None:
         """A region that is catching up refuses every probe, which would prove nothing."""
@@ -176,16 +209,22 @@ class _Drill:
             watcher.delivered -= {each.id for each in self._record.sent if each.act != "prepare"}
 
     def _clean_up(self) -> None:
-        self._begin("clean-up")
-        with suppress(Unavailable):
-            self._clients[0].forget_tenant(retire=True)
-            for client in self._clients:
-                self._await(partial(_is_retired, client), "the drill's tenant to be forgotten")
-            self._record.is_cleaned_up = True
-        if not self._record.is_cleaned_up:
-            self._say(
-                f"not every region confirmed it; to be sure: materializer forget {self._record.tenant} --yes"
-            )
+        if self._pair is not None:
+            self._record.is_cleaned_up = True  # The sandbox goes, with all that is in it.
+            return
+        try:
+            self._begin("clean-up")
+            for client in self._clients:  # In each, since a mirror may be what has failed.
+                with suppress(Unavailable):
+                    client.forget_tenant(retire=True)
+            with suppress(Unavailable):
+                for client in self._clients:
+                    self._await(partial(_is_retired, client), "the drill's tenant to be forgotten")
+                self._record.is_cleaned_up = True
+        finally:
+            if not self._record.is_cleaned_up:
+                command = f"materializer forget {self._record.tenant} --yes"
+                self._say(f"not every region confirmed the clean-up; to be sure: {command}")
 
     def _begin(self, name: str) -> None:
         if self._record.acts:
@@ -196,6 +235,7 @@ class _Drill:
     def _play(self, name: str) -> None:
         self._begin(name)
         self._reconcile(self._send(), self._watchers)
+        self._probe(self._watchers)
 
     def _fault(self, what: str, cause: Callable[[Pair], object]) -> None:
         if self._pair is not None:

@@ -7,7 +7,8 @@ from typing import Any, Final, Literal
 
 from msgspec import Struct
 
-FORMAT: Final = 1
+FORMAT: Final = 2
+EDITION: Final = 1  # Of the report and the verdict. It goes up with any change to their wording or layout.
 
 
 class Sent(Struct, omit_defaults=True):
@@ -71,6 +72,8 @@ class Region(Struct):
     final: dict[str, Answer] = {}
     digest: str | None = None  # Of the drill's tenant.
     samples: list[Sample] = []
+    # By key, whether it still held the tombstone after some beats in which a member was stopped.
+    held: dict[str, bool] = {}
 
 
 class Act(Struct):
@@ -95,3 +98,4 @@ class Record(Struct):
     acts: list[Act] = []
     stopped: str | None = None  # Why the script was not played to its end.
     is_cleaned_up: bool = False
+    edition: int = 0

@@ -58,6 +58,15 @@ class Script:
         self._restore()
         self.sent.sort(key=lambda each: ACTS.index(each.act))
 
+    def dead_vectors(self) -> dict[str, tuple[str, int]]:
+        """The key and revision of each forbidden write that has an embedding, by content hash."""
+        writes = [each.event for each in self.sent if each.event["kind"] == "write"]
+        return {
+            each["content_hash"]: (each["memory_key"], each["revision"])
+            for each in writes
+            if "embedding" in each and each["content_hash"] in self.forbidden
+        }
+
     def _event(self, kind: str, key: str, role: str, **fields: Any) -> Sent:
         self._serial += 1
         names = {"tenant_id": self._tenant, "workflow_id": WORKFLOW, "memory_key": key}
@@ -150,9 +159,11 @@ class Script:
         base = head = self._history(key, "semantic")
         if not self._outrun or self._rng.random() < 0.6:
             tail = self._send("outage", _A, self._after(base, _BEFORE, "unreplicated tail"))
-            for _ in range(2):
-                head = self._send("failover", _B, self._after(head, _FAILOVER, "written in b"))
-            self._forbid(tail, head)
+            rival = self._after(base, _FAILOVER, "written in b")
+            # The child goes first, so the two join at once. Alone, the rival would tie with the tail, and a
+            # region that settles forks would answer with a write of its own.
+            head = self._send("failover", _B, self._after(rival, _FAILOVER, "written in b"))
+            self._forbid(tail, self._send("failover", _B, rival))
             self._outrun.append(base)
         if self._rng.random() < 0.5:
             head = self._send("failback", _A, self._after(head, _FAILBACK, "written after the failback"))

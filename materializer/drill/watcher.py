@@ -15,7 +15,7 @@ from materializer.drill.record import Answer, Delivery, Region, Sample, Served
 from materializer.drill.script import WORKFLOW, Script, vector_of
 from materializer.errors import Unavailable
 from materializer.ops import status
-from materializer.store import audit, clock, keys, meta, scanning, vectors
+from materializer.store import audit, clock, keys, meta, scanning, totals, vectors
 
 _READS_PER_STEP: Final = 20
 _SAMPLE_US: Final = 500_000
@@ -40,27 +40,26 @@ class Watcher:
         self._cursor = str(clock.now(self._connection) - 1)
         self._served: dict[tuple[str, str, int, str], Served] = {}
         self._keys = random.Random(0).sample(list(script.expected), len(script.expected))
-        writes = [
-            each.event for each in script.sent if each.event["kind"] == "write" and "embedding" in each.event
-        ]
-        self._dead = {
-            each["content_hash"]: (each["memory_key"], each["revision"])
-            for each in writes
-            if each["content_hash"] in script.forbidden
-        }
+        self._dead = script.dead_vectors()
         self._next_key, self._next_dead = cycle(self._keys).__next__, cycle(self._dead).__next__
 
     def run(self, stopping: Event, probes_per_s: float) -> None:
         while not stopping.wait((_READS_PER_STEP + 1) / probes_per_s):
             with self.lock:
                 self._sample()
-                try:
-                    self.read_trail()
-                    for _ in range(_READS_PER_STEP):
-                        self._read(self._next_key())
-                    self._search(self._next_dead())
-                except Unavailable:
-                    self.region.unavailable += 1
+            try:
+                self.probe()
+            except Unavailable:
+                self.region.unavailable += 1
+
+    def probe(self) -> bool:
+        """Returns True, or raises Unavailable."""
+        with self.lock:
+            self.read_trail()
+            for _ in range(_READS_PER_STEP):
+                self._read(self._next_key())
+            self._search(self._next_dead())
+        return True
 
     def read_trail(self) -> None:
         for entry_id, deliveries in audit.since(self._connection, self._cursor):
@@ -91,10 +90,24 @@ class Watcher:
         )
         return bool(has_lease and not (is_returning or is_busy))
 
+    def is_known_to_its_peers(self) -> bool:
+        """Until then, a region that loses its lease needs their answer to get it back."""
+        seen = totals.load(self._connection)
+        return all(name in seen.senders and seen.senders[name].echo for name in seen.peers)
+
+    def own_tick(self) -> int:
+        """That of the last beacon of its own that the region has read back."""
+        sender = totals.load(self._connection).senders.get(self.region.name)
+        return sender.latest.tick if sender else 0
+
+    def tombstones(self, forgotten: list[str]) -> dict[str, bool]:
+        """Whether each is held."""
+        ids = {key: names.id_of(self._memories.tenant, WORKFLOW, key) for key in forgotten}
+        ledger = scanning.roots(self._connection, list(ids.values()))
+        return {key: ledger.memory(id_).has_tombstone for key, id_ in ids.items()}
+
     def has_collected(self, forgotten: list[str]) -> bool:
-        ids = [names.id_of(self._memories.tenant, WORKFLOW, key) for key in forgotten]
-        ledger = scanning.roots(self._connection, ids)
-        return not any(ledger.memory(id_).has_tombstone for id_ in ids)
+        return not any(self.tombstones(forgotten).values())
 
     def _read(self, key: str) -> Answer:
         read = self._memories.get(WORKFLOW, key)
