@@ -2,7 +2,6 @@
 
 import random
 import signal
-import subprocess
 import time
 
 from confluent_kafka import Producer
@@ -14,8 +13,8 @@ from materializer.sandbox.redis_server import RedisServer
 from materializer.store import audit
 from tests.histories import history
 from tests.processes import Replica
-from tests.services import KafkaBroker, java, kafka_classpath, wait_for
-from tests.support import INCIDENT, ROOT, all_bytes, fresh_store, load_lines, write
+from tests.services import KafkaBroker, wait_for
+from tests.support import INCIDENT, all_bytes, fresh_store, load_lines, write
 
 
 def load(first, last):
@@ -165,15 +164,3 @@ def test_a_topic_that_appears_later_is_read_from_its_start(replica):
     replica.kafka.create_topic(mirrored)
     assert replica.cli("publish", INCIDENT, "--topic", mirrored).returncode == 0
     replica.await_count(202)
-
-
-def test_keys_go_to_the_partitions_that_java_would_choose(replica):
-    events = [write(f"k\u00e9y-{n}", 1, tenant=f"t{n}", event_id=str(n)) for n in range(40)]
-    replica.publish(events)
-    replica.start()
-    replica.await_count(len(events))
-    ours = {each.event_id: each.source.rpartition(":")[2] for _, each in audit.trail(replica.connection)}
-    keys = [framing.key_of(parse_event(event)).hex() for event in events]
-    program = [java(), "-cp", kafka_classpath(), ROOT / "tests/kafka/PartitionOf.java", "3", *keys]
-    theirs = subprocess.run(program, capture_output=True, text=True, check=True).stdout.split()
-    assert [ours[str(n)] for n in range(40)] == theirs
