@@ -3,6 +3,9 @@ FROM python:3.11-slim AS build
 WORKDIR /source
 COPY pyproject.toml README.md scripts/constraints.txt ./
 COPY materializer materializer
+# The package has links to these.
+COPY schemas schemas
+COPY examples/incident.jsonl examples/
 RUN python -m venv --without-pip /opt/materializer \
     && pip --python /opt/materializer/bin/python install --no-cache-dir --constraint constraints.txt '.[registry]'
 

@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import subprocess
+import sys
 import tomllib
 
 import pytest
@@ -66,12 +67,16 @@ def properties(*paths):
     return dict(line.split("=", 1) for line in lines if line and line[0] != "#")
 
 
-def test_the_image_has_what_the_build_needs_and_is_not_root():
+def test_the_package_builds_from_what_the_image_copies_and_is_not_run_as_root(tmp_path):
     included = re.findall(r"^!(.*)", (DEPLOY / "Dockerfile.dockerignore").read_text(), re.MULTILINE)
-    copied = [each for line in re.findall(r"^COPY ([^-].*) \S+$", DOCKERFILE, re.M) for each in line.split()]
-    assert sorted(copied) == sorted(included)
-    assert {"pyproject.toml", PROJECT["readme"], PROJECT["name"]} <= set(copied)
-    assert all((ROOT / each).exists() for each in copied)
+    for *sources, target in map(str.split, re.findall(r"^COPY ([^-].*)", DOCKERFILE, re.MULTILINE)):
+        assert set(sources) <= set(included)
+        if target.endswith("/"):
+            (tmp_path / target).mkdir(exist_ok=True)
+        subprocess.run(["cp", "-RP", *sources, tmp_path / target], cwd=ROOT, check=True)
+    subprocess.run(
+        [sys.executable, "-m", "hatchling", "build", "--target", "wheel"], cwd=tmp_path, check=True
+    )
     assert re.search(r"'\.\[(\w+)\]'", DOCKERFILE)[1] in PROJECT["optional-dependencies"]
     last = dict(re.findall(r"^(USER|ENTRYPOINT|CMD) (.*)", DOCKERFILE.rpartition("FROM")[2], re.MULTILINE))
     assert int(last["USER"]) > 0
