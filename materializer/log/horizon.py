@@ -59,7 +59,7 @@ class Lookout:
             {
                 resource.name: _seconds(int(config["retention.ms"].value))
                 for resource, config in _answered(configs).items()
-                if "retention.ms" in config
+                if "retention.ms" in config and config["retention.ms"].value
             },
             {Partition(at.topic, at.partition): found.offset for at, found in _answered(starts).items()},
         )

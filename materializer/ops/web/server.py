@@ -4,6 +4,7 @@ holds a socket and no thread."""
 import logging
 import os
 import socket
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from threading import Event, Thread
@@ -17,7 +18,8 @@ from materializer.core import limits
 from materializer.errors import MaterializerError
 
 _SPARE_THREADS: Final = 3  # For what needs no Redis. One of them may be waiting for Kafka.
-_IDLE_S: Final = 120  # Longer than the usual scrape interval, and than proxies keep a connection.
+_GRACE_S: Final = 0.25  # For a new connection to send its request, however many others there are.
+_IDLE_S: Final = 120  # Longer than the usual scrape interval.
 
 
 @contextmanager
@@ -45,7 +47,7 @@ def serve(app: WSGIApplication, host: str, port: int) -> Iterator[str]:
 
     def loop() -> None:
         while not stopping.is_set():
-            wasyncore.loop(timeout=1, use_poll=True, map=sockets, count=1)
+            wasyncore.loop(timeout=_GRACE_S, use_poll=True, map=sockets, count=1)
             _shed(list(server.active_channels.values()))
 
     thread = Thread(target=loop, name="http", daemon=True)
@@ -64,7 +66,9 @@ def _shed(channels: list[Any]) -> None:
     """Close connections that do not read their replies, and the oldest waiting ones when there are many."""
     doomed = {each for each in channels if each.total_outbufs_len > limits.HTTP_UNSENT_BYTES}
     if (surplus := len(channels) - limits.HTTP_CONNECTIONS) > 0:
-        waiting = [each for each in channels if not each.requests]
+        waiting = [
+            each for each in channels if not each.requests and each.creation_time < time.time() - _GRACE_S
+        ]
         doomed.update(sorted(waiting, key=lambda each: each.last_activity)[:surplus])
     for channel in doomed:
         channel.handle_close()
