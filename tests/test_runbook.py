@@ -11,6 +11,7 @@ from confluent_kafka import Producer
 
 from materializer.cli.main import materializer
 from materializer.core import provenance
+from materializer.core.tenancy import Allowed, Tenancy
 from materializer.replica.settings import WorkerSettings
 from materializer.replica.worker import Worker
 from materializer.store import feed, lease, meta, quarantine
@@ -58,9 +59,11 @@ def run(request, kafka, capsys, monkeypatch):
 
 
 @contextmanager
-def working(replica):
+def working(replica, **more):
     """A worker in this process."""
-    settings = WorkerSettings(replica.name, replica.kafka.address, (*replica.topics,), (*replica.members,))
+    settings = WorkerSettings(
+        replica.name, replica.kafka.address, (*replica.topics,), (*replica.members,), **more
+    )
     stopping = Event()
     with Connection(replica.url) as connection, ThreadPoolExecutor(1) as thread:
         meta.open_for_writing(connection, replica.name)
@@ -107,6 +110,7 @@ def test_down(run, replicas):
     here.members = [here.name]
     with working(here):
         wait_for(lambda: run(here, "status")[0] == 0, "the verdict ok")
+        assert run(here, "doctor")[0] == 0
 
 
 @follows("a-replica-is-behind", "retention-is-at-risk", "collection-is-blocked")
@@ -116,6 +120,7 @@ def test_a_member_and_a_consumer_that_will_not_return(run, here):
     here.await_read("k", "forgotten")
     code, said = run(here, "status --partitions")
     assert (code, "gone: no beacon" in said, "LOG END" in said) == (1, True, True)
+    assert "retention" in run(here, "doctor")[1]
     assert "gone: no beacon" in run(here, "gc explain")[1]
     assert run(here, "members evict", NAME="gone")[0] == 0
     wait_for(lambda: "feed consumer cache" in run(here, "gc explain")[1], "the consumer to be named")
@@ -158,14 +163,22 @@ def test_a_fork_and_a_comeback(run, here):
 
 
 @follows("records-in-quarantine")
-def test_quarantine(run, here, kafka):
+def test_quarantine(run, replicas, kafka):
+    here = replicas[0]
+    here.publish([write("k", 1)])
     producer = Producer({"bootstrap.servers": kafka.address})
     producer.produce(here.topics[0], b"junk")
     assert producer.flush(30) == 0
-    [(entry, _)] = wait_for(lambda: list(quarantine.entries(here.connection)), "the record")
-    assert entry.id in run(here, "quarantine list")[1]
-    assert run(here, "quarantine dismiss", ID=entry.id)[0] == 0
-    assert here.totals().quarantined == 0
+    with working(here, tenancy=Tenancy(Allowed(frozenset({"another"})))):
+        here.await_count(2)
+    refused, junk = [entry.id for entry, _ in quarantine.entries(here.connection)]
+    assert junk in run(here, "quarantine list")[1]
+    with working(here):
+        wait_for(lambda: here.totals().setup and here.totals().setup.tenancy == Tenancy(), "the new settings")
+        assert re.search("can_retry +True", run(here, "quarantine show", ID=refused)[1])
+        assert run(here, "quarantine retry", ID=refused)[0] == 0
+        assert run(here, "quarantine dismiss", ID=junk)[0] == 0
+        assert (here.await_read("k").revision, here.totals().quarantined) == (1, 0)
 
 
 @follows("reads-are-off-needs_rebootstrap")
