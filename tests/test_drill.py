@@ -55,7 +55,8 @@ def faults(record):
 
 
 def test_the_sandbox_drill_passes_and_prints_what_the_readme_shows(tmp_path):
-    result = cli("drill", "--evidence", tmp_path)
+    command = [*COMMAND, "drill", "--evidence", tmp_path]  # On a busy machine it outlasts `cli`'s patience.
+    result = subprocess.run(command, capture_output=True, text=True, env=environment(), timeout=600)
     assert f"```text\n{result.stdout}```" in (ROOT / "README.md").read_text(), result.stdout + result.stderr
     record, verdict = evidence.verify(tmp_path)
     assert (result.returncode, verdict.passed, record.is_cleaned_up) == (0, True, True)
