@@ -80,14 +80,14 @@ def java():
 
 
 @functools.cache
-def kafka_classpath():
+def kafka_classpath(pom=POM):
     """Return the value for `java -cp`. Maven fetches the jars once for each version of the pom.
 
     conda-forge's Java trusts only its own list of authorities. Behind a proxy that signs with a private
     one, name a trust store that has it: `MAVEN_OPTS=-Djavax.net.ssl.trustStore=FILE`.
     """
     cache = user_cache_path("materializer", ensure_exists=True)
-    jars = cache / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
+    jars = cache / f"kafka-{hashlib.sha256(pom.read_bytes()).hexdigest()[:12]}"
     with FileLock(f"{jars}.lock"):
         if not jars.exists():
             maven = find_program("mvn", "maven=3", "openjdk=21")
@@ -96,7 +96,7 @@ def kafka_classpath():
             # Renamed into place, so that an interrupted download is never taken for a whole one.
             with tempfile.TemporaryDirectory(dir=cache) as name:
                 staging = Path(name)
-                shutil.copy(POM, staging)
+                shutil.copy(pom, staging)
                 goal = (COPY_DEPENDENCIES, "-DoutputDirectory=jars")
                 _run([maven, "--batch-mode", "--quiet", *goal], cwd=staging, env=environment)
                 (staging / "jars").rename(jars)

@@ -5,21 +5,23 @@ import sys
 
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store.connection import Connection
-from scripts.bench import harness
-from scripts.bench.applying import cascade, history, takeover, throughput
+from scripts.bench import consumers, harness
+from scripts.bench.applying import cascade, history, takeover
 from scripts.bench.client import client
 from scripts.bench.collecting import collection, memory
+from scripts.bench.comparing import WORKLOADS, peers, scale
 from tests.services import KafkaBroker
 
 
 def main():
     parts = {
-        part.__name__: part for part in (throughput, history, cascade, takeover, memory, collection, client)
+        part.__name__: part for part in (peers, scale, history, cascade, takeover, memory, collection, client)
     }
     parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
     parser.add_argument("parts", nargs="*", help=f"any of {', '.join(parts)}; by default all")
-    parser.add_argument("--rounds", type=int, default=5, help="runs to take the median of")
-    parser.add_argument("--scale", type=int, default=1, help="multiplies the memories in `throughput`")
+    parser.add_argument("--rounds", type=int, default=3, help="runs to take the median of")
+    parser.add_argument("--consumer", action="append", choices=consumers.NAMES, help="only these, in `peers`")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="only these, in `peers`")
     options = parser.parse_args()
     if unknown := set(options.parts) - parts.keys():
         parser.error(f"no part is called {min(unknown)}")

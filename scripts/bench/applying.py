@@ -1,4 +1,4 @@
-"""How fast a worker applies events, and how soon another takes over."""
+"""What long histories and cascades cost a worker, and how soon another takes over."""
 
 import time
 import uuid
@@ -6,33 +6,8 @@ from statistics import median
 
 from materializer.store import lease, reader
 from materializer.store.connection import Connection
-from scripts.bench import harness, workloads
+from scripts.bench import consumers, harness, workloads
 from scripts.bench.harness import target
-
-
-def throughput(kafka, url, options):
-    """Writes in order: ten revisions each of 20,000 memories in 100 tenants, with 512-byte contents."""
-    topic = kafka.create_topic(partitions=6)
-    count = harness.publish(kafka, topic, workloads.in_order(20_000 * options.scale, 10))
-    runs = {name: [] for name in ("materializer", "textbook", "unsafe")}
-    for _ in range(options.rounds):
-        for name in runs:
-            runs[name].append(harness.drain(name, kafka, topic, url, count))
-    speed = {name: median(run.events_per_s for run in runs[name]) for name in runs}
-    for name, results in runs.items():
-        speeds = sorted(run.events_per_s for run in results)
-        print(
-            f"  {name:<13} {speed[name]:>7,.0f} events/s ({speeds[0]:,.0f} to {speeds[-1]:,.0f})"
-            f"  peak {max(run.peak_mb for run in results):.0f} MB"
-            f"  Redis {median(run.redis_cpu_us for run in results):.1f} us/event"
-            f" and {median(run.redis_mb for run in results):.0f} MB"
-        )
-    ours, peak = speed["materializer"], max(run.peak_mb for run in runs["materializer"])
-    return [
-        target(f"{ours / speed['textbook']:.2f}x textbook; at least 2x", ours >= 2 * speed["textbook"]),
-        target(f"{ours / speed['unsafe']:.2f}x unsafe; at least 0.4x", ours >= 0.4 * speed["unsafe"]),
-        target(f"{peak:.0f} MB with a backlog of {count:,}; under 300 MB", peak < 300),
-    ]
 
 
 def history(kafka, url, options):
@@ -75,7 +50,7 @@ def cascade(kafka, url, _):
         count = harness.publish(kafka, topic, workloads.derived(50_000, fan_out))
         with Connection(url) as connection:
             connection.call("FLUSHALL")
-            with harness.consumer("materializer", kafka, topic, url) as process:
+            with consumers.start("materializer", kafka, topic, url) as process:
                 seconds, longest_ms = _time_forget(kafka, topic, connection, process, count)
             lease.grant_for_good(connection)
             states = {
@@ -109,7 +84,7 @@ def takeover(kafka, url, options):
         killed_at = None
         for _ in range(options.rounds + 1):
             before = harness.progress(connection)
-            with harness.consumer("materializer", kafka, topic, url, replica) as process:
+            with consumers.start("materializer", kafka, topic, url, replica) as process:
                 resumed_at = harness.wait_until(lambda b=before: harness.progress(connection) > b, process)
             if killed_at is not None:
                 waits.append(resumed_at - killed_at)

@@ -9,7 +9,7 @@ import redis
 from materializer import Memories
 from materializer.store import keys
 from materializer.store.connection import Connection
-from scripts.bench import harness
+from scripts.bench import consumers, harness
 from scripts.bench.harness import target
 from tests.support import forget
 
@@ -24,7 +24,7 @@ def client(kafka, url, options):
     with Connection(url) as connection, redis.Redis.from_url(url) as bare:
         connection.call("FLUSHALL")
         with (
-            harness.consumer("materializer", kafka, topic, url) as process,
+            consumers.start("materializer", kafka, topic, url) as process,
             Memories("t", redis=url, kafka=kafka.address) as memories,
         ):
             harness.wait_until(lambda: connection.call("EXISTS", keys.LEASE), process)

@@ -11,7 +11,7 @@ from materializer.log import framing
 from materializer.log.producer import Sender
 from materializer.store import keys, totals
 from materializer.store.connection import Connection
-from scripts.bench import harness, workloads
+from scripts.bench import consumers, harness, workloads
 from scripts.bench.harness import target
 from tests.mirrors import MirrorMaker
 from tests.regions import converge, start_region
@@ -42,7 +42,7 @@ def _settled_bytes(kafka, url, events):
     count = harness.publish(kafka, topic, events)
     with Connection(url) as connection:
         connection.call("FLUSHALL")
-        with harness.consumer("materializer", kafka, topic, url) as process:
+        with consumers.start("materializer", kafka, topic, url) as process:
             harness.wait_until(lambda: connection.call("EXISTS", keys.LEASE), process)
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
             harness.wait_until(lambda: not totals.load(connection).held_since_ms, process)

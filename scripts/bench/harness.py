@@ -1,11 +1,8 @@
 """Runs one consumer as a process over a topic, and measures it from outside."""
 
 import os
-import subprocess
 import sys
 import time
-import uuid
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +11,7 @@ from materializer.log import framing
 from materializer.log.producer import Sender
 from materializer.store import keys
 from materializer.store.connection import Connection, fields
+from scripts.bench import consumers
 
 PATIENCE_S = 600
 
@@ -22,8 +20,10 @@ PATIENCE_S = 600
 class Run:
     events_per_s: float
     peak_mb: float
-    redis_cpu_us: float  # For each event.
-    redis_mb: float
+    cpu_us: float  # For each event, like the next.
+    redis_cpu_us: float
+    redis_bytes: int  # Its growth.
+    trail_bytes: int  # Of that, the audit trail and the change feed, which are capped.
 
 
 def publish(kafka, topic, events):
@@ -32,31 +32,6 @@ def publish(kafka, topic, events):
         sender.send(framing.key_of(event), framing.encode(event))
     sender.flush()
     return sender.delivered
-
-
-@contextmanager
-def consumer(name, kafka, topic, url, replica=None):
-    if name == "materializer":
-        replica = replica or uuid.uuid4().hex
-        command = [
-            "-m",
-            "materializer",
-            "run",
-            "--replica",
-            replica,
-            "--member",
-            replica,
-            "--log-level",
-            "error",
-        ]
-        command += ["--kafka", kafka.address, "--topic", topic, "--redis", url]
-    else:
-        command = [Path(__file__).with_name("baselines.py"), name, kafka.address, topic, url]
-    with subprocess.Popen([sys.executable, *command]) as process:
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 def progress(connection):
@@ -85,17 +60,28 @@ def peak_mb(process):
 def drain(name, kafka, topic, url, count):
     """Time a backlog, from the first commit seen to the last, so that start-up is left out."""
     with Connection(url) as connection:
-        connection.call("FLUSHALL")
-        with consumer(name, kafka, topic, url) as process:
+        connection.pipeline([("FLUSHALL",), ("SCRIPT", "FLUSH", "SYNC"), ("SLOWLOG", "RESET")])
+        empty = _redis_bytes(connection)
+        with consumers.start(name, kafka, topic, url) as process:
             started = wait_until(lambda: progress(connection), process)
-            head_start, cpu = progress(connection), _redis_cpu_s(connection)
+            timed, own, redis = count - progress(connection), _cpu_s(process), _redis_cpu_s(connection)
             seconds = wait_until(lambda: is_settled(connection, count), process) - started
-            return Run(
-                events_per_s=(count - head_start) / seconds,
-                peak_mb=peak_mb(process),
-                redis_cpu_us=(_redis_cpu_s(connection) - cpu) * 1e6 / (count - head_start),
-                redis_mb=connection.info()["used_memory"] / 1e6,
-            )
+            own, redis, peak = _cpu_s(process) - own, _redis_cpu_s(connection) - redis, peak_mb(process)
+        connection.call("SCRIPT", "FLUSH", "SYNC")  # Lua's garbage counts as used memory.
+        used = _redis_bytes(connection)
+        connection.call("DEL", keys.AUDIT, keys.AUDIT_SIZES, keys.FEED)
+        trail = used - _redis_bytes(connection)
+        return Run(timed / seconds, peak, own * 1e6 / timed, redis * 1e6 / timed, used - empty, trail)
+
+
+def _redis_bytes(connection):
+    info = connection.info("memory")
+    return info["used_memory"] - info["mem_clients_normal"]
+
+
+def _cpu_s(process):
+    user, system = Path(f"/proc/{process.pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
 
 
 def _redis_cpu_s(connection):

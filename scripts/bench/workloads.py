@@ -1,6 +1,7 @@
 """Seeded streams of events."""
 
 import hashlib
+import heapq
 import random
 
 CONTENT_BYTES = 512
@@ -64,3 +65,47 @@ def forgotten(count, tenants=100):
         yield event
         name = {part: event[part] for part in ("tenant_id", "workflow_id", "memory_key")}
         yield {"kind": "forget", "operation_id": "forget", "generation": 1, **name}
+
+
+def failback(count, memories, tenants=100):
+    """Of 100 events, 25 are duplicates, 25 stale, 10 ahead of their parent, 5 have sources and 1 is a forget."""
+    rng, sent, late = random.Random(4), [], []
+    heads = [{"generation": 1, "revision": 0, "content_hash": None} for _ in range(memories)]
+
+    def write(number, **fields):
+        head, key = heads[number], f"memory-{number}"
+        fields |= {"generation": head["generation"]}
+        heads[number] = _write(
+            rng, f"tenant-{number % tenants}", key, head["revision"] + 1, head["content_hash"], **fields
+        )
+        sent.append(heads[number])
+        return heads[number]
+
+    # A parent that was overtaken is among the other 34, so the weights add up to 90.
+    kinds = {"duplicate": 25, "stale": 25, "ahead": 10, "derived": 5, "forget": 1, "plain": 24}
+    for place in range(count):
+        number, [kind] = rng.randrange(memories), rng.choices(list(kinds), list(kinds.values()))
+        cited = heads[rng.randrange(number % tenants, memories, tenants)]
+        if late and (late[0][0] <= place or len(late) >= count - place):
+            yield heapq.heappop(late)[2]
+        elif kind == "duplicate" and sent:
+            yield rng.choice(sent[-5000:])
+        elif kind == "stale" and sent:
+            yield sent[rng.randrange(len(sent) // 2 + 1)]
+        elif kind == "ahead" and len(late) + 2 < count - place:
+            heapq.heappush(late, (place + rng.randint(1, 5000), place, write(number)))
+            yield write(number)
+        elif kind == "derived" and cited["revision"] and cited is not heads[number]:
+            parts = ("workflow_id", "memory_key", "generation", "revision")
+            yield write(number, sources=[{part: cited[part] for part in parts}])
+        elif kind == "forget":
+            generation = heads[number]["generation"]
+            heads[number] = {"generation": generation + 1, "revision": 0, "content_hash": None}
+            name = {
+                "tenant_id": f"tenant-{number % tenants}",
+                "workflow_id": "support",
+                "memory_key": f"memory-{number}",
+            }
+            yield {"kind": "forget", "operation_id": f"forget-{generation}", "generation": generation, **name}
+        else:
+            yield write(number)

@@ -1,6 +1,6 @@
-"""The consumers that the worker is compared with. Usage: baselines.py NAME KAFKA TOPIC REDIS_URL
+"""Plain consumers that the worker is compared with. Usage: baselines.py NAME KAFKA TOPIC REDIS_URL
 
-Both get the worker's fetch and allocator settings, and count their progress in the Redis key `done`.
+All get the worker's fetch and allocator settings, and count their progress in the Redis key `done`.
 They pass over the beacons that the worker's runs leave in the topic.
 """
 
@@ -34,6 +34,15 @@ def decode(message):
     return schemaless_reader(BytesIO(message.value()[10:]), SCHEMA)
 
 
+def ceiling(client):
+    """Consume and decode, and nothing else."""
+
+    def handle(messages):
+        client.incrby("done", len(list(map(decode, messages))))
+
+    return handle
+
+
 def unsafe(client):
     """Decode, then a pipelined HSET: the last arrival wins."""
 
@@ -64,7 +73,9 @@ def textbook(client):
 
 
 def main(name, kafka, topic, url):
-    handle = {"unsafe": unsafe, "textbook": textbook}[name](redis.Redis.from_url(url, protocol=2))
+    handle = {"ceiling": ceiling, "unsafe": unsafe, "textbook": textbook}[name](
+        redis.Redis.from_url(url, protocol=2)
+    )
     consumer = Consumer(
         {
             "bootstrap.servers": kafka,

@@ -1,0 +1,80 @@
+"""The worker beside its peers, on the same Kafka, Redis and events."""
+
+from statistics import median
+
+from scripts.bench import consumers, harness, latency, workloads
+from scripts.bench.harness import target
+
+EVENTS, MEMORIES = 200_000, 20_000
+WORKLOADS = {
+    "in order": (lambda: workloads.in_order(MEMORIES, EVENTS // MEMORIES), MEMORIES),
+    "failback": (lambda: workloads.failback(EVENTS, MEMORIES), MEMORIES),
+    "one hot memory": (lambda: workloads.in_order(1, EVENTS // 2), 1),
+}
+
+
+def peers(kafka, url, options):
+    """Each workload as a backlog, then writes in order at half of each consumer's own full speed."""
+    names, results = options.consumer or consumers.NAMES, {}
+    for workload in options.workload or WORKLOADS:
+        make, memories = WORKLOADS[workload]
+        topic = kafka.create_topic(partitions=6)
+        count = harness.publish(kafka, topic, make())
+        rounds = [
+            [harness.drain(name, kafka, topic, url, count) for name in names] for _ in range(options.rounds)
+        ]
+        kafka.delete_topic(topic)
+        print(f"  {workload}, {count:,} events")
+        for name, runs in zip(names, zip(*rounds, strict=True), strict=True):
+            results[workload, name] = _show(name, runs, memories)
+    live = [name for name in names if name != "ceiling" and ("in order", name) in results]
+    waits = latency.measure(
+        kafka, url, {name: results["in order", name].events_per_s / 2 for name in live}, options.rounds
+    )
+    return [] if options.consumer or options.workload else _judge(results, waits["materializer"][1])
+
+
+def _show(name, runs, memories):
+    run = harness.Run(*map(median, zip(*[vars(each).values() for each in runs], strict=True)))
+    speeds = sorted(each.events_per_s for each in runs)
+    print(
+        f"    {name:<12} {run.events_per_s:>7,.0f} events/s ({speeds[0]:,.0f} to {speeds[-1]:,.0f})"
+        f"  CPU {run.cpu_us:.1f} us, in Redis {run.redis_cpu_us:.1f} us  peak {run.peak_mb:.0f} MB"
+        f"  {(run.redis_bytes - run.trail_bytes) / memories:,.0f} bytes a memory, and {run.trail_bytes / 1e6:.0f} MB of trail",
+        flush=True,
+    )
+    return run
+
+
+def _judge(results, p99_ms):
+    ours, met = results["in order", "materializer"], []
+    for name, least in (("unsafe", 0.8), ("quix", 2), ("textbook", 4)):
+        ratio = ours.events_per_s / results["in order", name].events_per_s
+        met.append(target(f"{ratio:.2f}x {name}; at least {least}x", ratio >= least))
+    mix = results["failback", "materializer"].events_per_s / ours.events_per_s
+    redis = ours.redis_cpu_us / results["in order", "unsafe"].redis_cpu_us
+    return [
+        *met,
+        target(f"the failback mix at {mix:.2f}x of in order; at least 0.8x", mix >= 0.8),
+        target(f"{redis:.1f}x the Redis CPU of unsafe; at most 4x", redis <= 4),
+        target(f"p99 of {p99_ms:.0f} ms at half load; under 100 ms", p99_ms < 100),
+        target(f"{ours.peak_mb:.0f} MB with a backlog; under 300 MB", ours.peak_mb < 300),
+    ]
+
+
+def scale(kafka, url, _):
+    """Writes in order, at ten times the events and memories: one run, between two at the usual size."""
+    topics = {times: kafka.create_topic(partitions=6) for times in (1, 10)}
+    for times, topic in topics.items():
+        harness.publish(kafka, topic, workloads.in_order(times * MEMORIES, EVENTS // MEMORIES))
+    first, large, last = (
+        harness.drain("materializer", kafka, topics[n], url, n * EVENTS) for n in (1, 10, 1)
+    )
+    kafka.delete_topic(topics[10])
+    small = _show("1x", [first, last], MEMORIES)
+    _show("10x", [large], 10 * MEMORIES)
+    speed, size = large.events_per_s / small.events_per_s, large.peak_mb / small.peak_mb
+    return [
+        target(f"{speed:.2f}x the speed; at least 0.8x", speed >= 0.8),
+        target(f"{size:.2f}x the worker's memory; flat, taken as at most 1.1x", size <= 1.1),
+    ]
