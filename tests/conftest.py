@@ -16,6 +16,8 @@ from tests.regions import pair
 from tests.services import KafkaBroker
 from tests.support import Store
 
+_BROKER = pytest.StashKey()
+
 
 @pytest.fixture(scope="session", autouse=True)
 def vector_sets():
@@ -42,11 +44,23 @@ def redis_url(redis_server):
     return redis_server.url
 
 
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node):
+    """Parallel test processes share one broker, since even an idle one takes a tenth of a core."""
+    if _BROKER not in node.config.stash:
+        broker = node.config.stash[_BROKER] = KafkaBroker().__enter__()
+        node.config.add_cleanup(broker.__exit__)
+    node.workerinput["kafka"] = node.config.stash[_BROKER].address
+
+
 @pytest.fixture(scope="session")
-def kafka():
-    """Shared by all tests. One that stops Kafka starts a KafkaBroker of its own."""
-    with KafkaBroker() as broker:
-        yield broker
+def kafka(request):
+    """Shared by all tests, so each names its own groups. One that stops Kafka starts a KafkaBroker."""
+    if address := getattr(request.config, "workerinput", {}).get("kafka"):
+        yield KafkaBroker.running_at(address)
+    else:
+        with KafkaBroker() as broker:
+            yield broker
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 from confluent_kafka import Producer
@@ -16,6 +17,7 @@ from materializer.log import framing
 from materializer.log.producer import Sender
 from materializer.store import reader, totals
 from materializer.store.connection import Connection
+from tests.forking import Forked
 from tests.services import wait_for
 
 COMMAND = [sys.executable, "-m", "materializer"]
@@ -26,14 +28,16 @@ def environment(**settings):
 
 
 def cli(*arguments, stdin=None, **settings):
-    return subprocess.run(
-        [*COMMAND, *map(str, arguments)],
-        input=stdin,
-        capture_output=True,
-        text=True,
-        env=environment(**settings),
-        timeout=120,
-    )
+    with ExitStack() as stack:
+        streams = [stack.enter_context(tempfile.TemporaryFile("w+")) for _ in range(3)]
+        streams[0].write(stdin or "")
+        streams[0].seek(0)
+        process = Forked([*map(str, arguments)], environment(**settings), streams)
+        stack.callback(process.kill)
+        code = process.wait(120)
+        for each in streams:
+            each.seek(0)
+        return subprocess.CompletedProcess(arguments, code, streams[1].read(), streams[2].read())
 
 
 def cli_json(*arguments, **settings):
@@ -59,9 +63,9 @@ def publish(kafka, topic, events, partition=None):
 class WorkerProcess:
     def __init__(self, arguments, **settings):
         self._log = tempfile.NamedTemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            [*COMMAND, "run", *map(str, arguments)], stderr=self._log, env=environment(**settings)
-        )
+        with Path(os.devnull).open("r+b") as nothing:
+            streams = nothing, nothing, self._log
+            self.process = Forked(["run", *map(str, arguments)], environment(**settings), streams)
 
     def log(self):
         return Path(self._log.name).read_text()

@@ -119,6 +119,14 @@ class KafkaBroker:
         self._process = None
         self._admin = None
 
+    @classmethod
+    def running_at(cls, address):
+        """One that another process has started, and will end."""
+        broker = cls()
+        broker.address = address
+        broker._connect()
+        return broker
+
     def __enter__(self):
         try:
             self.start()

@@ -151,7 +151,7 @@ def test_aborted_records_are_not_applied_and_lag_still_reaches_zero(replica):
 
 
 def test_a_compacted_topic_is_refused(kafka, redis_url):
-    with Replica("a", kafka, redis_url, [kafka.create_topic(cleanup_policy="compact")]) as replica:
+    with Replica("compacted", kafka, redis_url, [kafka.create_topic(cleanup_policy="compact")]) as replica:
         worker = replica.start()
         assert worker.process.wait(60) == 2
         assert "cleanup.policy" in worker.await_log("refused")["detail"]

@@ -7,7 +7,7 @@ import click
 
 from materializer import HistoryEntry, Memories, State
 from materializer.cli import options, output
-from materializer.cli.reading import read_fields
+from materializer.ops.forms import read_fields
 
 
 def print_next(cursor: str | None) -> None:

@@ -3,7 +3,7 @@
 import click
 
 from materializer.cli import options, output
-from materializer.ops.forms import read_fields as read_fields
+from materializer.ops.forms import read_fields
 from materializer.store import reader
 from materializer.store.connection import Connection
 

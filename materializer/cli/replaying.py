@@ -10,7 +10,6 @@ import click
 
 from materializer.cli import admission, options, output
 from materializer.cli.inputs import Input, from_files, from_kafka
-from materializer.cli.reading import read_fields
 from materializer.errors import MaterializerError, Refused
 from materializer.log import snapshot_file
 from materializer.log.clients import Brokers
@@ -18,6 +17,7 @@ from materializer.log.confluent import Registries
 from materializer.log.history import Bound
 from materializer.log.shuffling import disorder
 from materializer.ops.comparison import Comparison, compare
+from materializer.ops.forms import read_fields
 from materializer.replica import replay as replaying
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import reader, totals

@@ -5,8 +5,8 @@ import time
 import click
 
 from materializer.cli import logs, options, output
-from materializer.cli.reading import read_fields
 from materializer.cli.run import stop_on_signal
+from materializer.ops.forms import read_fields
 
 
 @click.command()

@@ -26,6 +26,10 @@ def memory(kafka, url, _):
     idle = _settled_bytes(kafka, url, [])
     fences = (_settled_bytes(kafka, url, workloads.forgotten(50_000)) - idle) / 50_000
     met = [target(f"{fences:.0f} bytes a fence, over 50,000; at most 64", fences <= 64)]
+    for sources, dimensions in ((0, 0), (1, 0), (0, 384)):
+        events = workloads.in_order(5000, 1, sources=sources, dimensions=dimensions)
+        each = (_settled_bytes(kafka, url, events) - idle) / 5000
+        print(f"          {each:,.0f} bytes a memory, with {sources} sources and {dimensions} dimensions")
     for memories, revisions, sources in ((5000, 21, 0), (100, 1001, 0), (5000, 21, 1)):
         first, last = (
             _settled_bytes(kafka, url, workloads.in_order(memories, count, sources=sources))
@@ -46,6 +50,7 @@ def _settled_bytes(kafka, url, events):
             harness.wait_until(lambda: connection.call("EXISTS", keys.LEASE), process)
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
             harness.wait_until(lambda: not totals.load(connection).held_since_ms, process)
+            harness.wait_until(lambda: not connection.call("EXISTS", keys.TO_INDEX), process)
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
         connection.call("DEL", keys.AUDIT, keys.AUDIT_SIZES, keys.FEED)
         connection.call("SLOWLOG", "RESET")

@@ -23,7 +23,7 @@ SCHEMA = ROOT / "schemas/memory_event.avsc"
 
 @contextmanager
 def start(name, kafka, topic, url, replica=None, is_live=False):
-    """Quix writes only at a checkpoint, so it gets a short interval for live traffic and a longer for a backlog."""
+    """Quix writes only at a checkpoint, so it gets a shorter interval for live traffic than for a backlog."""
     with tempfile.TemporaryDirectory() as directory:
         places = [kafka.address, topic, url]
         if name == "materializer":

@@ -26,7 +26,7 @@ def _write(rng, tenant, key, revision, parent=None, **fields):
     }
 
 
-def in_order(memories, revisions, tenants=100, sources=0):
+def in_order(memories, revisions, tenants=100, sources=0, dimensions=0):
     """Every memory's first revision, then every second one, and so on: no batch has a memory twice."""
     rng, parents = random.Random(1), [None] * memories
     for revision in range(1, revisions + 1):
@@ -35,6 +35,8 @@ def in_order(memories, revisions, tenants=100, sources=0):
             if sources:
                 cited = {"workflow_id": "facts", "revision": revision}
                 event["sources"] = [{**cited, "memory_key": f"fact-{n}"} for n in range(sources)]
+            if dimensions:
+                event["embedding"] = [rng.gauss() for _ in range(dimensions)]
             parents[number] = event["content_hash"]
             yield event
 
@@ -68,7 +70,7 @@ def forgotten(count, tenants=100):
 
 
 def failback(count, memories, tenants=100):
-    """Of 100 events, 25 are duplicates, 25 stale, 10 ahead of their parent, 5 have sources and 1 is a forget."""
+    """Of 100 events, 25 are duplicates, 25 stale, 10 ahead of their parent, 5 derived and 1 a forget."""
     rng, sent, late = random.Random(4), [], []
     heads = [{"generation": 1, "revision": 0, "content_hash": None} for _ in range(memories)]
 
