@@ -39,7 +39,7 @@ class RegistryServer(ThreadingHTTPServer):
                 f"/subjects/{each['subject']}/versions/1",
             ):
                 return 200, each
-        return 404, {"error_code": 40403 if path.startswith("/schemas/") else 404, "message": "not found"}
+        return 404, {"error_code": 40403 if path.startswith("/schemas/ids/") else 404, "message": "not found"}
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -29,7 +29,6 @@ def test_the_servers_without_config_and_before_any_worker(kafka, topic):
         warned = {each["name"] for each in report["checks"] if each["level"] != "ok"}
         assert (code, warned) == (0, {"replication", "mirroring"})
         assert Connection(sound.url).call("DBSIZE") == 0
-    assert "unreachable redis" in findings(sound.url, kafka, topic)
 
     compacted = kafka.create_topic(
         cleanup_policy="compact,delete", retention_bytes=10**9, max_message_bytes=9999
@@ -38,6 +37,8 @@ def test_the_servers_without_config_and_before_any_worker(kafka, topic):
     cut = kafka.create_topic(partitions=1)
     publish(kafka, cut, [write("k", 1)])
     kafka.delete_records(cut, 0, 1)
+    found = findings(sound.url, kafka, cut)
+    assert ("unreachable redis" in found, "unsafe" in found) == (True, False)
     with RedisServer("--maxmemory-policy", "volatile-lru", "--maxmemory", "1") as evicting:
         found = findings(evicting.url, kafka, compacted, brief, cut, "absent")
         for expected in (

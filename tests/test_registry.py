@@ -18,7 +18,7 @@ from materializer.errors import BadRecord, Unavailable
 from materializer.log import framing
 from materializer.log.confluent import ANY_TOPIC, Registries
 from materializer.log.registry import Registry
-from tests.processes import Replica
+from tests.processes import Replica, cli
 from tests.regions import await_beats
 from tests.registry import RegistryServer
 from tests.services import wait_for
@@ -127,6 +127,20 @@ def test_only_the_word_of_the_registry_quarantines(server):
         with pytest.raises(BadRecord, match="does not have it"):
             decode(b"\0\0\0\0\x09" + value[5:])
     assert server.asked == asked + 2
+    with pytest.raises(BadRecord, match="does not have it"):
+        decode(b"\1" + b"junk that passes for a GUID, at a registry that knows of none")
+
+
+@pytest.mark.parametrize(
+    "place", ["http://key:hunter2/x@127.0.0.1:1", "key:hunter2@127.0.0.1:1", "ftp://a:hunter2@b"]
+)
+def test_a_bad_registry_url_is_refused_unquoted(place):
+    done = cli("replay", "--schema-registry", place)
+    assert (done.returncode, "percent-encoded" in done.stderr, "hunter2" in done.stderr) == (3, True, False)
+    assert (
+        Registry({"url": "http://key:hunter2,x@127.0.0.1:1,http://127.0.0.1:2"}).url
+        == "http://127.0.0.1:1,http://127.0.0.1:2"
+    )
 
 
 def test_damaged_records_raise_nothing_but_bad_record(server):

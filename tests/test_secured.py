@@ -209,10 +209,25 @@ def test_kafka_settings_are_read_as_people_save_them_and_never_quoted(tmp_path, 
         assert "hunter2" not in str(caught.value)
 
 
+@pytest.mark.parametrize("setting", ["fetch.max.bytes=500000", "session.timeout.ms=600000", "linger.ms=6000"])
+@pytest.mark.parametrize("command", [["run", "--replica", "a"], ["doctor"]])
+def test_a_kafka_setting_at_odds_with_ours_is_a_usage_error(redis_url, command, setting):
+    done = cli(
+        *command, "--redis", redis_url, "--kafka", f"127.0.0.1:{free_port()}", "--kafka-setting", setting
+    )
+    assert (done.returncode, setting.partition("=")[0] in done.stderr, "Traceback" in done.stderr) == (
+        3,
+        True,
+        False,
+    )
+
+
 @pytest.mark.parametrize(
     "url",
     [
         "redis://:hunter2/x@127.0.0.1:1",
+        "redis://:hunter2@127.0.0.1:1?port=3",
+        "redis://:hunter2@127.0.0.1:1?socket_connect_timeout=-1",
         "redis://:1#hunter2@127.0.0.1:1",
         "redis://:1?hunter2@127.0.0.1:1",
         "redis://:hunter2@127.0.0.1:1,127.0.0.1:x",

@@ -17,9 +17,9 @@ from materializer.errors import BadRecord
 from materializer.replica import admitting, snapshots
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import scanning
-from tests.processes import Replica
+from tests.processes import Replica, cli
 from tests.services import wait_for
-from tests.support import ROOT, Store, all_bytes, forget, write
+from tests.support import ROOT, Store, all_bytes, forget, invalidate, write
 
 POLICY = re.search(
     r"```toml\n(.*?)```", (ROOT / "docs/connecting.md").read_text(encoding="utf-8"), re.DOTALL
@@ -34,16 +34,19 @@ def test_other_tenants_are_kept_out_and_a_retry_applies_them_once_the_policy_all
     file.write_bytes(policy.replace("\n", "\r\n").encode("utf-8-sig"))
     with Replica(f"a-{home}", kafka, redis_url, [home, partner], None, "--tenants", file) as replica:
         replica.publish([write("k", 1, f"<{each}>", tenant=each) for each in ("acme", "drill-1", "acme*")])
-        replica.publish([write("k", 1, tenant="globex"), forget("k", tenant="acme")], partner)
+        replica.publish(
+            [write("k", 1, tenant="globex"), forget("k", tenant="acme"), write("k", 2, tenant="acme")],
+            partner,
+        )
         producer = Producer({"bootstrap.servers": kafka.address})
         producer.produce(home, b"<garbage>")
         producer.flush(30)
         replica.start().await_log("serving")
-        replica.await_count(6)
+        replica.await_count(7)
         states = [replica.read("k", each).state for each in ("acme", "drill-1", "globex", "acme*")]
         assert states == ["current", "current", "current", "missing"]
         listed = replica.cli_json("quarantine", "list")[1]["records"]
-        stranger, garbage, held = sorted(
+        stranger, garbage, held, late = sorted(
             listed, key=lambda each: (each["source"] != f"{home}:0", each["offset"])
         )
         assert [(each["cause"], each["holds_watermark"]) for each in (stranger, held)] == [
@@ -72,7 +75,11 @@ def test_other_tenants_are_kept_out_and_a_retry_applies_them_once_the_policy_all
         replica.start()
         wait_for(lambda: "acme" in replica.totals().setup.tenancy.topics[partner], "the new policy")
         kafka.delete_records(home, 0, stranger["offset"] + 1)
-        code, report = replica.cli_json("quarantine", "retry", "--all", "--reason", "a slip", "--by", "ann")
+        ids = [each["id"] for each in (stranger, garbage, held)]
+        code, report = replica.cli_json("quarantine", "retry", *ids, "--reason", "a slip", "--by", "ann")
+        assert (
+            "forgotten since" in replica.cli("quarantine", "retry", late["id"], "--reason", "a slip").stdout
+        )
         results = {each["id"]: each for each in report["retried"]}
         assert (code, [results[each["id"]]["outcome"] for each in (stranger, garbage, held)]) == (
             2,
@@ -80,9 +87,28 @@ def test_other_tenants_are_kept_out_and_a_retry_applies_them_once_the_policy_all
         )
         assert "no longer has it" in results[stranger["id"]]["detail"]
         assert replica.read("k", "acme").state == "forgotten"
-        assert (replica.totals().quarantined, replica.totals().holds) == (2, {f"{home}:0"})
+        assert (replica.totals().quarantined, replica.totals().holds) == (3, {f"{home}:0"})
         action = replica.cli_json("actions")[1]["actions"][-1]
         assert (action["what"].split()[0], action["who"], action["why"]) == ("retried", "ann", "a slip")
+
+
+def test_a_snapshot_brings_a_dropped_tenants_forgets_and_corrections_and_nothing_else(store, tmp_path):
+    before = [write(key, 1) for key in ("forgotten", "corrected", "invalidated")]
+    store.feed(before)
+    with RedisServer() as other:
+        later = [
+            forget("forgotten"),
+            write("corrected", 2, invalidates=[1]),
+            invalidate("invalidated", 1),
+            write("new", 1),
+        ]
+        (source := Store(other.url)).feed(before + later)
+        snapshots.export(source.connection, snapshot := tmp_path / "snapshot")
+    (file := tmp_path / "tenants.toml").write_text(POLICY)
+    assert cli("snapshot", "import", snapshot, "--redis", store.url, "--tenants", file).returncode == 0
+    states = [store.read(key).state for key in ("forgotten", "corrected", "invalidated", "new")]
+    assert states == ["forgotten", "invalidated", "invalidated", "missing"]
+    assert re.findall(rb"<[a-z]+@\d>", store.everything()) == []
 
 
 def test_a_repair_brings_in_no_tenant_that_an_event_could_not(store):

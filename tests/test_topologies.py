@@ -80,7 +80,7 @@ def test_a_sentinel_failover_that_loses_writes(kafka, topic, store, tmp_path):
         assert worker.logged("waiting")
 
         for wrong in (url + "x", url.replace("memories", "other")):
-            with pytest.raises((Unavailable, Refused)) as caught:
+            with pytest.raises(Unavailable, match="no Sentinel") as caught:
                 Connection(wrong).call("TIME")
             assert "hunter2" not in str(caught.value) + worker.log()
         with pytest.raises(Refused, match="is a Sentinel"):

@@ -12,7 +12,7 @@ from materializer.cli import options
 from materializer.core.tenancy import Tenancy
 from materializer.log import properties
 from materializer.log.confluent import ANY_TOPIC, Registries
-from materializer.log.registry import Registry
+from materializer.log.registry import URL_RULE, Registry
 
 
 def _registries(_: click.Context, __: click.Parameter, given: Sequence[str]) -> Registries:
@@ -22,6 +22,8 @@ def _registries(_: click.Context, __: click.Parameter, given: Sequence[str]) -> 
         topic, place = named.groups() if named else (ANY_TOPIC, each)
         if topic in by_topic:
             raise click.BadParameter(f"there are two for {topic or 'every topic'}")
+        if "@" in place and "://" not in place and not Path(place).exists():
+            raise click.BadParameter(URL_RULE)
         by_topic[topic] = Registry({"url": place} if "://" in place else properties.read(Path(place)))
     return Registries(by_topic)
 

@@ -5,7 +5,8 @@ from typing import BinaryIO
 
 import click
 
-from materializer.cli import options, output
+from materializer.cli import admission, options, output
+from materializer.core.tenancy import Tenancy
 from materializer.errors import MaterializerError, Refused
 from materializer.log.clients import Brokers
 from materializer.log.snapshot_file import Summary
@@ -45,11 +46,14 @@ def export(path: Path, redis: str, as_json: bool) -> None:
 @_file
 @options.redis
 @options.setting("replica", type=options.REPLICA, help="Makes this replica if the Redis holds none yet.")
+@admission.tenants
 @click.option("--merge-only", is_flag=True, help="Take the facts even if the snapshot covers no hole.")
 @options.by
 @options.as_json
 @options.config
-def import_(path: Path, redis: str, replica: str | None, merge_only: bool, by: str, as_json: bool) -> int:
+def import_(
+    path: Path, redis: str, replica: str | None, tenants: Tenancy, merge_only: bool, by: str, as_json: bool
+) -> int:
     """Merge a snapshot in, and close the holes that it covers. Nothing is replaced or brought back.
 
     The whole file is checked first. If it is interrupted, run it again. The exit code is 1 if holes are left.
@@ -64,7 +68,12 @@ def import_(path: Path, redis: str, replica: str | None, merge_only: bool, by: s
                     snapshots.check_reach(totals.load(connection), summary.header)
                 progress = output.Progress("merging", "bundles")
                 result = snapshots.merge(
-                    connection, file, summary, by, lambda done: progress.show(done, done / summary.bundles)
+                    connection,
+                    file,
+                    summary,
+                    by,
+                    lambda done: progress.show(done, done / summary.bundles),
+                    tenants,
                 )
                 progress.clear()
         except OSError as error:

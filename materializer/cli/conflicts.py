@@ -32,7 +32,13 @@ def list_conflicts(tenant: str | None, limit: int, cursor: str | None, redis: st
         return output.print_json(page)
     explaining.print_reads_off(page.reads_off)
     rows = [
-        [each.tenant_id, each.workflow_id, each.memory_key, each.state, len(each.heads)]
+        [
+            each.tenant_id,
+            each.workflow_id,
+            each.memory_key or f"ID {each.memory_id}",
+            each.state,
+            len(each.heads),
+        ]
         for each in page.conflicts
     ]
     if rows:

@@ -2,12 +2,14 @@
 
 import logging
 import re
-from collections.abc import Mapping
-from typing import Any, Final, TypeAlias
+from collections.abc import Callable, Mapping
+from typing import Any, Final, TypeAlias, TypeVar
 
 from confluent_kafka import KafkaError, KafkaException, Producer
 
 from materializer.errors import BadArgument, Unavailable
+
+T = TypeVar("T")
 
 CLIENT_ID: Final = "materializer"
 
@@ -97,6 +99,14 @@ def settings(brokers: Brokers, **more: Any) -> dict[str, Any]:
         **{name.replace("_", "."): value for name, value in more.items()},
         **({"error_cb": brokers.note, **brokers.settings} if isinstance(brokers, Configured) else {}),
     }
+
+
+def make(kind: Callable[[dict[str, Any]], T], brokers: Brokers, **more: Any) -> T:
+    """Raises BadArgument where a user's setting is at odds with one of this client's."""
+    try:
+        return kind(settings(brokers, **more))
+    except KafkaException as error:
+        raise BadArgument(f"librdkafka refuses the Kafka settings: {explain(error)}") from None
 
 
 def explain(error: KafkaException) -> str:

@@ -28,34 +28,38 @@ class Fetched:
     fault: str | None = None  # Something may have been skipped. Start again from the stored positions.
 
 
+def member_of(brokers: Brokers, group: str) -> Consumer:
+    """It joins the group only once it subscribes."""
+    return clients.make(
+        Consumer,
+        brokers,
+        group_id=group,
+        group_protocol="classic",
+        partition_assignment_strategy="range",
+        session_timeout_ms=6000,  # The lowest that a broker allows by default. Bounds takeover.
+        heartbeat_interval_ms=500,
+        enable_auto_commit=False,
+        enable_auto_offset_store=False,
+        auto_offset_reset="error",
+        enable_partition_eof=True,
+        isolation_level="read_committed",
+        check_crcs=True,
+        queued_max_messages_kbytes=16 * 1024,  # Bounds memory whatever the backlog.
+        fetch_max_bytes=8 * 1024 * 1024,
+        fetch_queue_backoff_ms=10,
+        fetch_wait_max_ms=100,
+        topic_metadata_refresh_interval_ms=2000,
+        metadata_max_age_ms=60_000,
+    )
+
+
 class GroupConsumer:
     """After a rebalance, `assigned` has changed, `is_fetching` is false, and nothing comes until `start`."""
 
     def __init__(self, brokers: Brokers, group: str, topics: Sequence[str]) -> None:
         self.assigned: list[Partition] = []
         self.is_fetching = False
-        self._consumer = Consumer(
-            clients.settings(
-                brokers,
-                group_id=group,
-                group_protocol="classic",
-                partition_assignment_strategy="range",
-                session_timeout_ms=6000,  # The lowest that a broker allows by default. Bounds takeover.
-                heartbeat_interval_ms=500,
-                enable_auto_commit=False,
-                enable_auto_offset_store=False,
-                auto_offset_reset="error",
-                enable_partition_eof=True,
-                isolation_level="read_committed",
-                check_crcs=True,
-                queued_max_messages_kbytes=16 * 1024,  # Bounds memory whatever the backlog.
-                fetch_max_bytes=8 * 1024 * 1024,
-                fetch_queue_backoff_ms=10,
-                fetch_wait_max_ms=100,
-                topic_metadata_refresh_interval_ms=2000,
-                metadata_max_age_ms=60_000,
-            )
-        )
+        self._consumer = member_of(brokers, group)
         self._consumer.subscribe(
             list(topics), on_assign=self._on_assign, on_revoke=self._on_revoke, on_lost=self._on_revoke
         )

@@ -8,6 +8,8 @@ from confluent_kafka.admin import AdminClient, ConfigResource, OffsetSpec, Resou
 
 from materializer.log import clients
 from materializer.log.clients import Brokers, Configured
+from materializer.log.consumer import member_of
+from materializer.log.outbox import Outbox
 
 _TIMEOUT_S: Final = 5.0
 _DENIED: Final = (KafkaError.TOPIC_AUTHORIZATION_FAILED, KafkaError.GROUP_AUTHORIZATION_FAILED)
@@ -26,6 +28,9 @@ class Examiner:
 
     def __init__(self, brokers: Brokers) -> None:
         self._brokers = Configured({"bootstrap.servers": brokers}) if isinstance(brokers, str) else brokers
+        # Some settings are refused only beside those of a worker.
+        member_of(self._brokers, "unused").close()
+        Outbox(self._brokers, "unused").close()
         self._admin = AdminClient(clients.settings(self._brokers, allow_auto_create_topics=False))
         try:
             cluster = self._admin.list_topics(timeout=_TIMEOUT_S)

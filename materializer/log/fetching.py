@@ -19,19 +19,18 @@ class Fetcher:
     def __init__(self, brokers: Brokers, group: str) -> None:
         self._brokers = brokers
         self._next: tuple[Partition, int] | None = None
-        self._consumer = Consumer(
-            clients.settings(
-                brokers,
-                group_id=group,
-                enable_auto_commit=False,
-                enable_partition_eof=True,
-                auto_offset_reset="error",
-                isolation_level="read_committed",
-                check_crcs=True,
-                queued_max_messages_kbytes=1024,
-                fetch_queue_backoff_ms=10,
-                fetch_wait_max_ms=10,
-            )
+        self._consumer = clients.make(
+            Consumer,
+            brokers,
+            group_id=group,
+            enable_auto_commit=False,
+            enable_partition_eof=True,
+            auto_offset_reset="error",
+            isolation_level="read_committed",
+            check_crcs=True,
+            queued_max_messages_kbytes=1024,
+            fetch_queue_backoff_ms=10,
+            fetch_wait_max_ms=10,
         )
 
     def close(self) -> None:

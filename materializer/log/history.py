@@ -25,18 +25,17 @@ def read_range(
     brokers: Brokers, topic: str, start: Bound, end: Bound, only: Collection[int] = ()
 ) -> Iterator[tuple[Partition, int, Message]]:
     """Committed records from `start` and before `end`, with their offsets. `only` picks partitions."""
-    consumer = Consumer(
-        clients.settings(
-            brokers,
-            group_id="materializer.replay",
-            enable_auto_commit=False,
-            enable_partition_eof=True,
-            auto_offset_reset="error",
-            isolation_level="read_committed",
-            queued_max_messages_kbytes=16 * 1024,
-            fetch_queue_backoff_ms=10,
-            fetch_wait_max_ms=50,
-        )
+    consumer = clients.make(
+        Consumer,
+        brokers,
+        group_id="materializer.replay",
+        enable_auto_commit=False,
+        enable_partition_eof=True,
+        auto_offset_reset="error",
+        isolation_level="read_committed",
+        queued_max_messages_kbytes=16 * 1024,
+        fetch_queue_backoff_ms=10,
+        fetch_wait_max_ms=50,
     )
     try:
         cluster = consumer.list_topics(topic, timeout=_TIMEOUT_S)

@@ -25,19 +25,18 @@ class Outbox:
         self._producer = self._connect()
 
     def _connect(self) -> Producer:
-        return Producer(
-            clients.settings(
-                self._brokers,
-                enable_idempotence=True,
-                acks="all",
-                partitioner="murmur2_random",
-                linger_ms=1,
-                message_max_bytes=1024 * 1024,
-                delivery_timeout_ms=DELIVERY_MS,
-                queue_buffering_max_kbytes=64 * 1024,
-                topic_metadata_refresh_interval_ms=2000,
-                metadata_max_age_ms=60_000,
-            )
+        return clients.make(
+            Producer,
+            self._brokers,
+            enable_idempotence=True,
+            acks="all",
+            partitioner="murmur2_random",
+            linger_ms=1,
+            message_max_bytes=1024 * 1024,
+            delivery_timeout_ms=DELIVERY_MS,
+            queue_buffering_max_kbytes=64 * 1024,
+            topic_metadata_refresh_interval_ms=2000,
+            metadata_max_age_ms=60_000,
         )
 
     def send(self, record: Beacon | Repair | MemoryEvent) -> None:

@@ -13,18 +13,17 @@ _CONNECT_S: Final = 10.0
 
 def event_producer(brokers: Brokers, linger_ms: int, delivery_ms: int) -> Producer:
     """Partitions by key as Java's producer does. Retries neither duplicate nor reorder."""
-    return Producer(
-        clients.settings(
-            brokers,
-            partitioner="murmur2_random",
-            enable_idempotence=True,
-            acks="all",
-            linger_ms=linger_ms,
-            message_max_bytes=1024 * 1024,  # The brokers' default; the library's is lower.
-            delivery_timeout_ms=delivery_ms,
-            queue_buffering_max_kbytes=32 * 1024,
-            topic_metadata_propagation_max_ms=5000,
-        )
+    return clients.make(
+        Producer,
+        brokers,
+        partitioner="murmur2_random",
+        enable_idempotence=True,
+        acks="all",
+        linger_ms=linger_ms,
+        message_max_bytes=1024 * 1024,  # The brokers' default; the library's is lower.
+        delivery_timeout_ms=delivery_ms,
+        queue_buffering_max_kbytes=32 * 1024,
+        topic_metadata_propagation_max_ms=5000,
     )
 
 

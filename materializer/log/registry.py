@@ -12,10 +12,14 @@ from materializer.log.writer_schema import plain_schema
 
 SchemaId: TypeAlias = int | UUID
 
-_USER_INFO: Final = re.compile(r"(?<=://)([^,]*)@")
+URL_RULE: Final = (
+    "a Schema Registry's url should start with http:// or https://, with any password percent-encoded"
+)
+_USER_INFO: Final = re.compile(r"(?<=://)([^/]*)@")
 _NUMBERS: Final = ("timeout", "cache.capacity", "max.retries", "retries.wait.ms", "retries.max.wait.ms")
 _DEFAULTS: Final = {"timeout": 3, "max.retries": 0}  # The worker retries, and polls Kafka meanwhile.
-_NO_SUCH_SCHEMA: Final = 40403  # Any other 404 can come from a wrong URL or a proxy.
+_NO_SUCH_SCHEMA: Final = 40403
+_REFUSALS: Final = (400, 404, 422)  # They can also come from a wrong URL or a proxy.
 _KEPT: Final = 1000
 _DOUBT_S: Final = 5  # For how long an unusable schema is not asked for again.
 _REFERENCES: Final = 32
@@ -34,8 +38,8 @@ class Registry:
         if found := _USER_INFO.search(url := given.get("url", "")):
             given.setdefault("basic.auth.user.info", unquote(found[1]))  # The client logs its URLs.
         given["url"] = self.url = _USER_INFO.sub("", url)
-        if not self.url.startswith(("http://", "https://")):
-            raise BadArgument("a Schema Registry needs a url that starts with http:// or https://")
+        if "@" in self.url or not self.url.startswith(("http://", "https://")):
+            raise BadArgument(URL_RULE)
         try:
             self._client = SchemaRegistryClient(given | {n: float(given[n]) for n in _NUMBERS if n in given})
         except (ValueError, TypeError, OSError) as error:
@@ -93,8 +97,11 @@ class Registry:
         try:
             return getattr(self._client, method)(*arguments)
         except Exception as error:  # Of HTTP, TLS, OAuth or JSON. None of them is the record's fault.
-            if getattr(error, "error_code", None) == _NO_SUCH_SCHEMA:
-                raise MaterializerError("the registry does not have it") from None
             status = getattr(error, "http_status_code", None)
+            is_refusal = bool(arguments) and status in _REFUSALS
+            if is_refusal and getattr(error, "error_code", None) != _NO_SUCH_SCHEMA:
+                self.probe()
+            if is_refusal:
+                raise MaterializerError("the registry does not have it") from None
             cause = f"it answers with HTTP status {status}" if status else f"{type(error).__name__}: {error}"
             raise Unavailable(f"the Schema Registry at {self.url} is unavailable: {cause}") from None

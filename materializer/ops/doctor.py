@@ -44,6 +44,7 @@ class Doctor:
         self._connection, self._brokers, self._registries = connection, brokers, registries
         self._topics, self._replica = topics, replica
         self._seen: Totals | None = None
+        self._is_empty = False  # Known to be: a Redis that is away may hold anything.
 
     def examine(self) -> Iterator[Check]:
         for name, checks, fix in (
@@ -64,7 +65,7 @@ class Doctor:
                 )
         if self._seen is not None:
             yield from _of_mirroring(self._seen)
-        else:
+        elif self._is_empty:
             detail = "there is no store to show whose beacons arrive"
             yield Check("mirroring", "warning", detail, "ask again once `materializer run` is up")
 
@@ -74,7 +75,8 @@ class Doctor:
         yield Check("redis", "ok", f"{connection.address} answers; version {info['redis_version']}")
         hazards = [Check("redis", "unsafe", *each) for each in meta.hazards(connection)]
         yield from hazards or [Check("redis", "ok", "it evicts nothing, and its user has every permission")]
-        if connection.call("EXISTS", keys.META):
+        self._is_empty = not connection.call("EXISTS", keys.META)
+        if not self._is_empty:
             self._seen = totals.load(connection)
             if self._replica not in (None, self._seen.replica):
                 detail = f"it holds replica {self._seen.replica!r}, not {self._replica!r}"
@@ -107,7 +109,8 @@ class Doctor:
             yield from _of_rights(name, facts, is_home=name == topics[0])
             if facts.config:
                 yield from _of_settings(name, facts)
-                yield _of_retention(name, facts, seen)
+                if seen or self._is_empty:
+                    yield _of_retention(name, facts, seen)
         replica = self._replica or (seen and seen.replica)
         if replica and not examiner.is_embedded and not examiner.may_join(group := f"materializer.{replica}"):
             yield Check("permissions", "unsafe", f"the group {group} is closed to us", "allow Read on it")

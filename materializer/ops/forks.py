@@ -25,6 +25,7 @@ class Fork:
     memory_key: str
     state: State
     heads: tuple[HeadInfo, ...]
+    memory_id: str  # The names are empty while only a repair has told of the memory.
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,10 @@ def page(connection: Connection, owner: Id, after: Id, limit: int) -> Forks:
     ids = left[:limit]
 
     def visit(ledger: Ledger) -> list[Fork]:
-        found = [reads.read_id(ledger, id_, *ledger.memory(id_).names) for id_ in ids]
+        found = {id_: reads.read_id(ledger, id_, *ledger.memory(id_).names) for id_ in ids}
         return [
-            Fork(each.tenant_id, each.workflow_id, each.memory_key, each.state, each.heads)
-            for each in sorted(found, key=lambda each: (each.tenant_id, each.workflow_id, each.memory_key))
+            Fork(each.tenant_id, each.workflow_id, each.memory_key, each.state, each.heads, id_.hex())
+            for id_, each in sorted(found.items(), key=lambda pair: ledger.memory(pair[0]).names)
             if each.state == "conflicted" or len(each.heads) > 1  # It may be resolved or forgotten by now.
         ]
 

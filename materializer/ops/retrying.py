@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Final, NamedTuple
 from zlib import crc32
 
+from materializer.core import names
 from materializer.core.events import MemoryEvent
 from materializer.core.places import SNAPSHOTS, Partition
 from materializer.errors import BadRecord, Unavailable
@@ -13,7 +14,7 @@ from materializer.log.clients import Brokers
 from materializer.log.confluent import Registries
 from materializer.log.courier import Courier
 from materializer.log.fetching import Fetcher
-from materializer.store import audit, clock, quarantine, reservations, totals
+from materializer.store import audit, clock, quarantine, reservations, scanning, totals
 from materializer.store.connection import Connection
 from materializer.store.quarantine import Quarantined
 from materializer.store.streams import Entry
@@ -62,9 +63,15 @@ class Retrier:
         if not isinstance(item, MemoryEvent):
             return Look(value, None, "it comes from a replica, which sends again what is still needed")
         objections = [self._tenancy.objection(item.tenant_id, each) for each in (partition.topic, self._home)]
+        if item.kind != "forget" and self._is_forgotten(item):
+            objections.append("the memory has been forgotten since, so it is not sent anywhere; dismiss it")
         if record.cause == "retry_differs":
             objections.append("the lineage has it already, and only its operation_id is at fault")
         return Look(value, item, next(filter(None, objections), None))
+
+    def _is_forgotten(self, event: MemoryEvent) -> bool:
+        id_ = names.id_of(event.tenant_id, event.workflow_id, event.memory_key)
+        return (event.generation or 1) <= scanning.roots(self._connection, [id_]).forgotten_through(id_)
 
     def retry(
         self, found: Sequence[tuple[Entry, Quarantined]], who: str, why: str, timeout_s: float

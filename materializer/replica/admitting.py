@@ -4,7 +4,7 @@ from typing import Final
 
 from materializer.core.beacons import Beacon
 from materializer.core.events import MemoryEvent
-from materializer.core.facts import Bundle, Repair, Voided
+from materializer.core.facts import Bundle, Joined, Repair, Voided
 from materializer.core.tenancy import Tenancy
 from materializer.errors import BadRecord
 from materializer.store import scanning
@@ -25,10 +25,13 @@ def check(connection: Connection, tenancy: Tenancy, topic: str, item: MemoryEven
             item.bundle = None  # It answers another replica, about a tenant that we cannot tell.
 
 
-def may_import(tenancy: Tenancy, bundle: Bundle) -> bool:
-    if tenancy.replica is None or _only_takes_away(bundle):
-        return True
-    return bool(bundle.names) and bundle.names[0] in tenancy.replica
+def importable(tenancy: Tenancy, bundle: Bundle) -> Bundle:
+    """Of a tenant that is not allowed, only what takes away: the replica may hold it from before."""
+    if tenancy.replica is None or (bundle.names and bundle.names[0] in tenancy.replica):
+        return bundle
+    invalid = {fact.revision for fact in bundle.facts if isinstance(fact, Voided)}
+    invalid.update(*[fact.write.invalidates for fact in bundle.facts if isinstance(fact, Joined)])
+    return Bundle(bundle.id, (), bundle.forgotten_through, bundle.generation, [*map(Voided, sorted(invalid))])
 
 
 def _only_takes_away(bundle: Bundle) -> bool:

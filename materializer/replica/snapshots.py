@@ -103,10 +103,11 @@ def merge(
     summary: Summary,
     who: str,
     on_progress: OnProgress = lambda _: None,
+    tenancy: Tenancy | None = None,
 ) -> Imported:
     """`summary` is from `verify`. Each commit holds its place in the file, so a second run takes up there.
 
-    Tenants that the replica may not hold are left out.
+    `tenancy` defaults to that of the workers.
     """
     seen = totals.load(connection)
     applier = Applier(connection, seen.replica, seen.setup.audit if seen.setup else None)
@@ -116,11 +117,11 @@ def merge(
             start = Position(topic_id=summary.checksum, progress=claim.position.progress)
             applier.submit(Commit(moves=[(claim, start)]))
         resumed_at, reader = claim.position.offset, Reader(file)
-        tenancy = seen.setup.tenancy if seen.setup else Tenancy()
+        if tenancy is None or tenancy == Tenancy():
+            tenancy = seen.setup.tenancy if seen.setup else Tenancy()
         records = (
-            Record(claim, str(SNAPSHOTS), at, None, size, bundle)
+            Record(claim, str(SNAPSHOTS), at, None, size, admitting.importable(tenancy, bundle))
             for at, (bundle, size) in islice(enumerate(reader), resumed_at, None)
-            if admitting.may_import(tenancy, bundle)
         )
         for batch in batches(records):
             applier.apply(batch)

@@ -64,7 +64,7 @@ class Tenure:
                     admitting.check(self.applier.connection, tenancy, claim.partition.topic, item)
                 record = Record(claim, source, offset, epoch, len(message), item, checksum)
             except Unavailable as error:
-                self._outage = error
+                self._outage = Unavailable(f"{source} waits at offset {offset}: {error}")
                 return
             except BadRecord as fault:
                 record = Record(claim, source, offset, epoch, 0, fault.with_traceback(None), checksum)

@@ -8,6 +8,7 @@ from typing import Any, Final, Self, TypeAlias
 
 import hiredis
 import redis
+from redis.sentinel import MasterNotFoundError
 
 from materializer.errors import Refused, Unavailable
 from materializer.store import url as urls
@@ -49,6 +50,10 @@ class Connection:
 
     def close(self) -> None:
         self._locator.close()
+
+    def doubt(self) -> None:
+        """Look for the primary again: one that was cut off and replaced can still answer."""
+        self._locator.doubt()
 
     def info(self, *sections: str) -> dict[str, Any]:
         with self._translated():
@@ -115,6 +120,11 @@ class Connection:
                 raise Unavailable(
                     f"the Cluster at {self.address} is moving the store to another node"
                 ) from None
+            if isinstance(error, MasterNotFoundError):
+                doubt = (
+                    "they are down, refuse the sentinel_ login, do not know the name, or are in a failover"
+                )
+                raise Unavailable(f"no Sentinel of {self.address} names a primary: {doubt}") from None
             if "DB index is out of range" in str(error) or "SELECT is not allowed" in str(error):
                 raise Refused(f"Redis at {self.address} has no database with the URL's number") from None
             # Besides outages: out of memory, read-only after a failover, loading, busy.

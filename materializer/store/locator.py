@@ -3,6 +3,7 @@
 All keys share a slot, and Redis's clock stamps them, so even commands without a key go to that server.
 """
 
+import time
 from typing import Any, Final
 
 import redis
@@ -14,6 +15,7 @@ from materializer.store import keys
 from materializer.store.url import Node, Target
 
 _SLOT: Final = key_slot(keys.META)
+_DOUBT_S: Final = 1.0
 
 
 class Locator:
@@ -25,6 +27,7 @@ class Locator:
         self._known = list(target.nodes)
         self._pools: dict[Node | None, Any] = {}
         self._current: Any = None
+        self._doubted_at = 0.0
         if target.primary is not None:
             self._current = self._pools[None] = self._through_sentinels(target.primary)
         elif not target.nodes:
@@ -37,9 +40,12 @@ class Locator:
         return pool
 
     def doubt(self) -> None:
-        """After any failure. The Sentinels' pool asks them again by itself."""
+        """After a failure, or any other sign that this server may have been replaced."""
         if self.is_cluster:
             self._current = None
+        elif self._target.primary is not None and time.monotonic() > self._doubted_at + _DOUBT_S:
+            self._doubted_at = time.monotonic()
+            self._current.disconnect(inuse_connections=False)  # Each new connection asks the Sentinels.
 
     def close(self) -> None:
         for pool in [*self._pools.values()]:

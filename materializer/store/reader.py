@@ -55,6 +55,7 @@ def checked(
         values, *found = connection.pipeline(commands, atomic=bool(rows))
         replica = meta.parse(connection, values[0]).replica
         if values[1] is None:
+            connection.doubt()
             raise Unavailable(f"replica {replica!r} {_why_not_serving(connection)}")
         if max_peer_lag_ms is not None:
             _check_peer_lag(connection, lease.parse(values[1]).peers_fresh_ms, max_peer_lag_ms)

@@ -16,6 +16,7 @@ from materializer.errors import MaterializerError
 Node: TypeAlias = tuple[str, int]
 
 _TIMEOUT_S: Final = 5.0
+_TIMEOUTS: Final = ("socket_timeout", "socket_connect_timeout")
 _SENTINEL: Final = "+sentinel"
 _PASSWORD_BYTES: Final = 65_536
 
@@ -62,10 +63,12 @@ def _parse(url: str) -> Target:
     given.pop("host", None)
     if given.get("protocol", 2) != 2 or "decode_responses" in given or (has_sentinels and not nodes):
         raise ValueError
+    if "port" in given or any(value <= 0 for name, value in given.items() if name in _TIMEOUTS):
+        raise ValueError
     login = {
         name.removeprefix("sentinel_"): given.pop(name) for name in [*given] if name.startswith("sentinel_")
     }
-    options = {"socket_timeout": _TIMEOUT_S, "socket_connect_timeout": _TIMEOUT_S, **_with_password(given)}
+    options: dict[str, Any] = dict.fromkeys(_TIMEOUTS, _TIMEOUT_S) | _with_password(given)
     options |= {"protocol": 2, "retry": Retry(NoBackoff(), 0)}
     shared = {name: value for name, value in options.items() if name not in ("username", "password", "db")}
     sentinel_options = shared | _with_password(login)
