@@ -17,6 +17,12 @@ from tests.services import KafkaBroker
 from tests.support import Store
 
 _BROKER = pytest.StashKey()
+_LONG = ("test_every_kind_of_fault", "test_a_forget_holds_through_a_cut", "test_it_waits_for_kafka")
+
+
+def pytest_collection_modifyitems(items):
+    """Those that start several brokers go first, in one process, so that none is left to the end alone."""
+    items.sort(key=lambda item: not item.name.startswith(_LONG))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -97,9 +103,9 @@ def both(kafka):
         yield both
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")
 def serving(kafka):
-    """A running sole member, shared by all tests. Each keeps to tenants of its own."""
+    """A running sole member, shared by the tests of a file. Each keeps to tenants of its own."""
     topic = kafka.create_topic()
     with RedisServer() as redis, Replica(f"sole-{topic}", kafka, redis.url, [topic]) as replica:
         replica.start()

@@ -28,8 +28,14 @@ POM = Path(__file__).parent / "kafka" / "pom.xml"
 # Named in full: given only `dependency:`, Maven reports a network failure as an unknown prefix.
 COPY_DEPENDENCIES = "org.apache.maven.plugins:maven-dependency-plugin:3.8.1:copy-dependencies"
 OLDEST_JAVA = 17
-# A test ends before the optimising compiler has repaid its work.
-QUICK_JAVA = ("-XX:TieredStopAtLevel=1", "-XX:+UseSerialGC")
+# A test ends before the optimising compiler has repaid its work, and most of it is starting up.
+QUICK_JAVA = (
+    "-XX:TieredStopAtLevel=1",
+    "-XX:+UseSerialGC",
+    "-XX:-UsePerfData",
+    "-XX:+UnlockDiagnosticVMOptions",
+    "-XX:-BytecodeVerificationRemote",
+)
 TIMEOUT_S = 60
 PORT_ATTEMPTS = 3
 LAST_WORDS_LINES = 30

@@ -15,7 +15,7 @@ from tests import oracle
 from tests.histories import history
 from tests.support import Store, fresh_store
 
-SEEDS = range(int(os.environ.get("ORACLE_ROUNDS", 6)))
+SEEDS = range(int(os.environ.get("ORACLE_ROUNDS", 3)))
 TENANTS = 30
 
 

@@ -10,9 +10,9 @@ import pytest
 from tests.processes import environment
 from tests.support import ROOT
 
-SIMULATION = (
-    "tests/test_simulation.py::test_every_invariant_holds_after_every_step_and_healing_makes_progress[0]"
-)
+SIMULATION = "tests/test_simulation.py::test_at_full_length"
+# Seeds that show the fault at once. Should one cease to, the search goes on from it.
+SEEDS = {"invalidation": 8, "hole detection": 31, "lease, as renewed": 8}
 
 # The file, its text, what disables it, and the test that must then fail.
 MUTATIONS = {
@@ -69,9 +69,8 @@ def test_a_test_fails_without_the_guard(guard, tmp_path):
     assert source.count(text) == 1
     path.write_text(source.replace(text, replacement))
     command = [sys.executable, "-m", "pytest", "--tb=line", "-q", test]
-    run = subprocess.run(
-        command, cwd=tmp_path, env=environment(PYTHONPATH=str(tmp_path)), capture_output=True, text=True
-    )
+    settings = environment(PYTHONPATH=str(tmp_path), SEARCH_FROM_SEED=str(SEEDS.get(guard, 0)))
+    run = subprocess.run(command, cwd=tmp_path, env=settings, capture_output=True, text=True)
     print(run.stdout)
     # A check has to fail. A mutant that merely crashes would show nothing.
     assert ("1 failed" in run.stdout, bool(re.search("AssertionError|DID NOT RAISE", run.stdout))) == (

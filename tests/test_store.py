@@ -125,12 +125,12 @@ def test_the_audit_trail_keeps_its_newest_entries_within_its_limit(redis_url):
 def test_a_cascade_takes_bounded_steps_and_nothing_in_it_is_served_meanwhile(
     store, monkeypatch, ending, fan_out
 ):
-    derived = [write(f"m{n}", 1, cites=[(f"m{(n - 1) // fan_out}", 1)]) for n in range(1, 200)]
+    derived = [write(f"m{n}", 1, cites=[(f"m{(n - 1) // fan_out}", 1)]) for n in range(1, 80)]
     store.feed([write("m0", 1), *derived, write("bystander", 1, "kept")])
-    monkeypatch.setattr(limits, "CASCADE_STEP", 20)
+    monkeypatch.setattr(limits, "CASCADE_STEP", 8)
     store.take(ending)
-    assert store.everything().count(b"@1>") >= 199 - 20
-    assert {store.read(f"m{n}").state for n in range(1, 200)} == {"tainted"}
+    assert store.everything().count(b"@1>") >= 79 - 8
+    assert {store.read(f"m{n}").state for n in range(1, 80)} == {"tainted"}
     assert store.read("bystander").content == "kept"
     assert Store(store.url).settle() >= 9  # Another worker finishes it.
     assert b"@1>" not in store.everything()

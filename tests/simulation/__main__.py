@@ -6,19 +6,20 @@ import sys
 import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 
 from materializer.sandbox.redis_server import RedisServer
-from tests.simulation.world import simulate
+from tests.simulation.world import STEPS, simulate
 
 SEEDS_PER_JOB = 25
 
 
-def run(seeds):
+def run(steps, seeds):
     counts = Counter()
     with RedisServer() as redis:
         for seed in seeds:
             try:
-                counts += simulate(redis.url, seed).counts
+                counts += simulate(redis.url, seed, steps).counts
             except Exception:
                 counts["failed"] += 1
                 print(traceback.format_exc(limit=-3), flush=True)
@@ -29,12 +30,14 @@ def main():
     parser = argparse.ArgumentParser(prog="scripts/simulate", description=__doc__)
     parser.add_argument("--seeds", type=int, default=10_000)
     parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--steps", type=int, default=STEPS, help="under faults, before healing")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     seeds, total = range(options.first, options.first + options.seeds), Counter()
     with ProcessPoolExecutor(options.jobs) as pool:
         for counts in pool.map(
-            run, [seeds[at : at + SEEDS_PER_JOB] for at in range(0, len(seeds), SEEDS_PER_JOB)]
+            partial(run, options.steps),
+            [seeds[at : at + SEEDS_PER_JOB] for at in range(0, len(seeds), SEEDS_PER_JOB)],
         ):
             total += counts
             print(f"{total['seeds']:,} seeds, {total['failed']} failed", flush=True)

@@ -5,6 +5,8 @@ import re
 from copy import copy
 from hashlib import sha1
 
+import redis
+
 from materializer.store import keys
 from materializer.store.connection import Connection
 
@@ -37,6 +39,24 @@ class ClockedConnection(Connection):
         super().__init__(url)
         self.clock, self.skew_ms = clock, skew_ms
         self.around = lambda send, is_commit: send()
+        self._link = redis.UnixDomainSocketConnection(
+            _socket_of(url), db=int(url.rpartition("/")[2]), protocol=2
+        )
+
+    def close(self):
+        self._link.disconnect()
+        super().close()
+
+    def _send(self, packed, meanwhile):
+        """A seed makes thousands of round trips from one thread, so it does without a pool and TCP."""
+        try:
+            self._link.send_packed_command([b"".join(packed)], check_health=False)
+            if meanwhile is not None:
+                meanwhile()
+            return [self._link.read_response() for _ in packed]
+        except BaseException:
+            self._link.disconnect()
+            raise
 
     def _time(self):
         seconds, ms = divmod(self.clock.ms + self.skew_ms, 1000)
@@ -57,6 +77,12 @@ class ClockedConnection(Connection):
     def expire(self):
         """Call it whenever the clock has moved."""
         self.call("EVAL", _EXPIRE, 1, keys.LEASE, self.clock.ms + self.skew_ms)
+
+
+@functools.cache
+def _socket_of(url):
+    with Connection(url) as connection:
+        return connection.call("CONFIG", "GET", "unixsocket")[1].decode()
 
 
 @functools.cache

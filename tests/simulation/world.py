@@ -59,15 +59,15 @@ class Mirror:
     is_cut: bool = False
 
 
-def simulate(url, seed):
+def simulate(url, seed, steps=STEPS):
     """Returns the world, with its `counts` and `trace`. A failure names its seed."""
     with ExitStack() as stack:
         world = World(stack, url, seed)
         try:
-            world.run()
+            world.run(steps)
         except Exception as error:
             error.add_note(f"seed {seed}, after: {' '.join(world.trace[-12:])}")
-            error.add_note(f"again: scripts/simulate --first {seed} --seeds 1")
+            error.add_note(f"again: scripts/simulate --first {seed} --seeds 1 --steps {steps}")
             raise
         return world
 
@@ -155,9 +155,9 @@ class World:
         process.connection.around = lambda send, is_commit: self._around(process, send, is_commit)
         site.processes.append(process)
 
-    def run(self):
+    def run(self, steps):
         self.is_calm = False
-        for _ in range(STEPS):
+        for _ in range(steps):
             self._act()
         self._heal()
 
