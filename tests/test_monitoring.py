@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 from html import unescape
 
 import yaml
@@ -144,6 +145,7 @@ def test_metrics_show_each_trouble_and_nothing_that_is_not_known(redis_url, monk
 
 def test_the_status_page_in_a_browser(redis_url, tmp_path, monkeypatch):
     monkeypatch.setattr(collection, "_USUAL_S", -1)
+    browser = tools.browser()
     replica = Loopback(redis_url, "eu", ["eu"])
     feed.register(replica.connection, MARKUP, "ann", "a cache")
     replica.take(values(write("private-key", 1, "private text"), forget("private-gone")))
@@ -154,9 +156,13 @@ def test_the_status_page_in_a_browser(redis_url, tmp_path, monkeypatch):
         flags += ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--enable-logging=stderr"]
         flags += [f"--user-data-dir={tmp_path / 'profile'}", f"--screenshot={tmp_path / 'page.png'}"]
         # Its sandbox starts neither as root nor from unpacked files, and the page is our own.
-        flags += ["--no-sandbox"] if os.geteuid() == 0 or tools.browser()[0] == "env" else []
-        command = [*tools.browser(), *flags, "--window-size=1200,800", "--dump-dom", f"http://{web.address}/"]
-        done = subprocess.run(command, capture_output=True, text=True, timeout=120)
+        flags += ["--no-sandbox"] if os.geteuid() == 0 or browser[0] == "env" else []
+        command = [*browser, *flags, "--window-size=1200,800", "--dump-dom", f"http://{web.address}/"]
+        with ThreadPoolExecutor(1) as pool:
+            running = pool.submit(subprocess.run, command, capture_output=True, text=True, timeout=120)
+            while not wait([running], 0.5).done:
+                replica.turn()  # However slow the browser is, the page must not say that the worker is gone.
+        done = running.result()
     assert done.returncode == 0, done.stderr
     # The browser reports there whatever the page's policy kept it from loading or applying.
     assert "CONSOLE" not in done.stderr

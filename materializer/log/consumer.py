@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from threading import Thread
 from typing import Any, Final
 
 import structlog
@@ -16,6 +17,7 @@ from materializer.log.clients import Brokers
 log = structlog.get_logger()
 
 _BATCH: Final = 4000
+_LEAVE_S: Final = 5
 
 
 @dataclass
@@ -130,7 +132,10 @@ class GroupConsumer:
                 self._consumer.commit(offsets=offsets, asynchronous=True)
 
     def close(self) -> None:
-        self._consumer.close()
+        """Leaving the group is a courtesy, which can take librdkafka very long while the brokers are away."""
+        leaving = Thread(target=self._consumer.close, daemon=True)
+        leaving.start()
+        leaving.join(_LEAVE_S)
 
 
 def _or_unknown(leader_epoch: int | None) -> int:

@@ -83,6 +83,7 @@ def _quix_python():
 @functools.cache
 def _streams_classpath():
     jars, classes = kafka_classpath(PEERS / "pom.xml"), user_cache_path("materializer") / "streams-peer"
+    listed = ":".join(map(str, Path(jars).parent.glob("*.jar")))  # Run so, the compiler takes no wildcard.
     compiler = [java(), "-m", "jdk.compiler/com.sun.tools.javac.Main", "-proc:none"]
-    subprocess.run([*compiler, "-cp", jars, "-d", classes, PEERS / "StreamsPeer.java"], check=True)
+    subprocess.run([*compiler, "-cp", listed, "-d", classes, PEERS / "StreamsPeer.java"], check=True)
     return f"{classes}:{jars}"
