@@ -21,13 +21,13 @@ _LONG = ("test_every_kind_of_fault", "test_a_forget_holds_through_a_cut", "test_
 
 
 def pytest_collection_modifyitems(items):
-    """Each of three processes starts on a third. Long tests go there, so that none is left to last."""
+    """Each of four processes starts on a quarter. Long tests go there, so that none is left to last."""
     simulated = [item for item in items if item.name.startswith("test_every_invariant_holds")]
     rest = sorted(
         (item for item in items if item not in simulated), key=lambda item: not item.name.startswith(_LONG)
     )
-    third = len(items) // 3 + 1
-    items[:] = [*rest[:third], *simulated, *rest[third:]]
+    quarter = len(items) // 4 + 1
+    items[:] = [*rest[:quarter], *simulated, *rest[quarter:]]
 
 
 @pytest.fixture(scope="session", autouse=True)

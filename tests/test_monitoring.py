@@ -116,7 +116,14 @@ def test_the_horizon_has_what_kafka_knows_and_no_more(kafka, topic):
     endless = kafka.create_topic(partitions=1, retention_ms=-1)
     publish(kafka, endless, [write("k", n) for n in (1, 2, 3)])
     kafka.delete_records(endless, 0, 2)
-    horizon = Lookout(kafka.address, [topic, endless, "absent"]).horizon([Partition(endless, 0)])
+    lookout = Lookout(kafka.address, [topic, endless, "absent"])
+
+    def whole():
+        """A busy broker's answers can come too late for one look."""
+        found = lookout.horizon([Partition(endless, 0)])
+        return found.log_starts and len(found.retention_s) > 1 and found
+
+    horizon = wait_for(whole, "the broker to answer in time")
     assert horizon.retention_s == {topic: 7 * 86_400, endless: math.inf}
     assert horizon.log_starts == {Partition(endless, 0): 2}
 
