@@ -25,9 +25,7 @@ def snapshot() -> None:
 
 @snapshot.command()
 @_file
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def export(path: Path, redis: str, as_json: bool) -> None:
     """Write a snapshot. The replica can go on running, and need not be healthy."""
     if path.exists() and not path.is_file():

@@ -17,9 +17,7 @@ def members() -> None:
 
 
 @members.command("list")
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def list_members(redis: str, as_json: bool) -> None:
     """Print each member with its last change. `materializer actions` has the earlier ones."""
     seen = totals.load(options.open_store(redis))

@@ -10,14 +10,9 @@ import click
 import msgspec
 
 from materializer.ops.findings import Finding
+from materializer.ops.forms import plain as plain
 
 _PROGRESS_AFTER_S: Final = 2.0
-
-
-def plain(value: object) -> str:
-    """Text with control characters spelt out, so that it can neither steer a terminal nor forge a line."""
-    text = "?" if value is None else f"{value:,}" if type(value) is int else str(value)
-    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
 def to_json(value: object) -> str:

@@ -38,9 +38,7 @@ def quarantine() -> None:
 
 
 @quarantine.command("list")
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def list_quarantine(redis: str, as_json: bool) -> None:
     """Print each record's position in the log and the cause."""
     found = quarantine_store.entries(options.open_store(redis))

@@ -11,9 +11,7 @@ from materializer.store import holes as hole_store
 
 
 @click.command()
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def actions(redis: str, as_json: bool) -> None:
     """Print what operators have decided, with who and why."""
     history = action_store.history(options.open_store(redis))
@@ -28,9 +26,7 @@ def holes() -> None:
 
 
 @holes.command("list")
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def list_holes(redis: str, as_json: bool) -> None:
     """Print each hole and its cause."""
     found = hole_store.load(options.open_store(redis))

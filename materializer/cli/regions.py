@@ -31,9 +31,7 @@ def failback() -> None:
     show_default=True,
     help="How long it may take to be safe.",
 )
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def check(source: str, target: str, wait: int, redis: str, as_json: bool) -> int:
     """Say whether it is safe, and print the next writer epoch. Stop the writers first.
 

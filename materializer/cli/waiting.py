@@ -62,9 +62,7 @@ def gaps() -> None:
 
 
 @gaps.command("list")
-@options.redis
-@options.as_json
-@options.config
+@options.reading
 def list_gaps(redis: str, as_json: bool) -> None:
     """Print each memory that waits, with what it lacks and the remedy."""
     output.print_records("gaps", map(asdict, finding_gaps.find(options.open_store(redis))), as_json)

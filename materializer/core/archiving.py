@@ -14,37 +14,37 @@ from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage
 from materializer.core.records import WAITING
 
-_SPAN: Final = 64  # Revisions that one entry of `Lineage.unjoined_spans` stands for.
+SPAN: Final = 64  # Revisions that one entry of `Lineage.unjoined_spans` stands for.
 
 
 def note(lineage: Lineage, revision: int) -> None:
     """The revision has a write or an embedding that has not joined."""
     spans = lineage.unjoined_spans()
-    place = bisect_left(spans, revision // _SPAN)
-    if spans[place : place + 1] != [revision // _SPAN]:
-        spans.insert(place, revision // _SPAN)
+    place = bisect_left(spans, revision // SPAN)
+    if spans[place : place + 1] != [revision // SPAN]:
+        spans.insert(place, revision // SPAN)
 
 
 def note_all_joined(lineage: Lineage) -> None:
     spans = lineage.unjoined_spans()
-    del spans[: bisect_left(spans, lineage.state.top // _SPAN)]  # Embeddings may still wait further up.
+    del spans[: bisect_left(spans, lineage.state.top // SPAN)]  # Embeddings may still wait further up.
 
 
 def plan(ledger: Ledger, lineage: Lineage, baseline: int) -> None:
     spans = lineage.unjoined_spans()
-    if spans and spans[0] * _SPAN < baseline:
+    if spans and spans[0] * SPAN < baseline:
         ledger.plan(ARCHIVE, lineage.node(0))
 
 
 def archive(ledger: Ledger, lineage: Lineage, first: int) -> None:
     """Go through one span from revision `first` up, and plan the next."""
     spans = lineage.unjoined_spans()
-    place = bisect_left(spans, first // _SPAN)
-    if place == len(spans) or spans[place] * _SPAN >= max(lineage.state.covers)[0]:
+    place = bisect_left(spans, first // SPAN)
+    if place == len(spans) or spans[place] * SPAN >= max(lineage.state.covers)[0]:
         return
-    revisions = range(spans[place] * _SPAN, (spans[place] + 1) * _SPAN)
+    revisions = range(spans[place] * SPAN, (spans[place] + 1) * SPAN)
     lineage.prefetch_revisions(revisions)
-    ledger.steps_left -= _SPAN
+    ledger.steps_left -= SPAN
     is_left = [_archive_revision(ledger, lineage, revision) for revision in revisions]
     if not any(is_left):
         del spans[place]

@@ -109,6 +109,11 @@ def make(kind: Callable[[dict[str, Any]], T], brokers: Brokers, **more: Any) -> 
         raise BadArgument(f"librdkafka refuses the Kafka settings: {explain(error)}") from None
 
 
+def is_embedded(cluster_id: str | None) -> bool:
+    """Whether it is librdkafka's built-in cluster."""
+    return (cluster_id or "").startswith("mockCluster")
+
+
 def explain(error: KafkaException) -> str:
     return str(error.args[0].str())
 

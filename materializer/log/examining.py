@@ -37,7 +37,7 @@ class Examiner:
         except KafkaException as error:
             raise self._unavailable(error) from None
         self.brokers, self._listed = len(cluster.brokers), cluster.topics
-        self.is_embedded = (cluster.cluster_id or "").startswith("mockCluster")
+        self.is_embedded = clients.is_embedded(cluster.cluster_id)
 
     def topic(self, name: str) -> TopicFacts | None:
         """None if there is no such topic."""

@@ -50,7 +50,7 @@ def read_range(
                 )
             )
         # librdkafka's built-in cluster answers every question about a time with the end of the log.
-        find = _scan_for if (cluster.cluster_id or "").startswith("mockCluster") else _look_up
+        find = _scan_for if clients.is_embedded(cluster.cluster_id) else _look_up
         spans = {
             number: _span(consumer, Partition(topic, number), start, end, find)
             for number in only or found.partitions

@@ -40,7 +40,7 @@ class Topics:
             found = cluster.topics[name]
             if found.error is not None:
                 raise KafkaException(found.error)
-            if (cluster.cluster_id or "").startswith("mockCluster"):
+            if clients.is_embedded(cluster.cluster_id):
                 # librdkafka's built-in cluster has no admin calls, and can neither compact nor recreate.
                 return Topic(cluster.cluster_id, None, len(found.partitions))
             described = self._admin.describe_topics(TopicCollection([name]), request_timeout=_TIMEOUT_S)

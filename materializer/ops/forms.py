@@ -74,3 +74,9 @@ def _row(peer: Peer, me: str) -> dict[str, object]:
 
 def _ago(seconds: float | None) -> str | None:
     return None if seconds is None else f"{span(seconds)} ago"
+
+
+def plain(value: object) -> str:
+    """Text with control characters spelt out, so that it can neither steer a terminal nor forge a line."""
+    text = "?" if value is None else f"{value:,}" if type(value) is int else str(value)
+    return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)

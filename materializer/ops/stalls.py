@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Final
 
 from materializer.core import joining
+from materializer.core.archiving import SPAN
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage
 from materializer.core.names import Id
@@ -13,7 +14,6 @@ from materializer.ops import causes, gaps
 from materializer.ops.causes import SHOWN, Cause
 from materializer.ops.findings import timestamp
 
-_SPAN: Final = 64  # As in `archiving`.
 _SPANS_EACH_WAY: Final = 8
 
 
@@ -60,9 +60,9 @@ def _of_the_live_generation(lineage: Lineage, since: str) -> Iterator[Cause]:
 def _near_the_top(lineage: Lineage) -> tuple[list[tuple[int, Pending]], bool]:
     """Unjoined writes that no baseline covers, ascending, and whether there can be no others."""
     spans = lineage.unjoined_spans()
-    middle = bisect_left(spans, lineage.state.top // _SPAN)
+    middle = bisect_left(spans, lineage.state.top // SPAN)
     near = spans[max(0, middle - _SPANS_EACH_WAY) : middle + _SPANS_EACH_WAY]
-    revisions = [span * _SPAN + place for span in near for place in range(_SPAN)]
+    revisions = [span * SPAN + place for span in near for place in range(SPAN)]
     lineage.prefetch_revisions(revisions)
     found = [
         (revision, pending)

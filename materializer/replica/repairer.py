@@ -59,9 +59,8 @@ def _answer(connection: Connection, outbox: Outbox, seen: Totals, asks: list[Ask
     weight = 0
     for ask, bundles in zip(asks, scanning.whole(connection, list(theirs), news), strict=True):
         for bundle in bundles:
-            outbox.send(
-                Repair(seen.replica, bundle=structs.replace(bundle, names=()))
-            )  # The asker has the names.
+            # The asker has the names.
+            outbox.send(Repair(seen.replica, bundle=structs.replace(bundle, names=())))
             weight += bundle.weight
         waits.answered(connection, ask)
         if weight >= limits.CASCADE_STEP:

@@ -74,5 +74,4 @@ def _table(table: forms.Table) -> str:
 
 def _text(value: object) -> str:
     """Control characters are spelt out, so that none can reorder the command beside it."""
-    text = "?" if value is None else f"{value:,}" if type(value) is int else str(value)
-    return escape("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text))
+    return escape(forms.plain(value))
