@@ -16,7 +16,7 @@ import pytest
 import materializer as public
 from materializer.cli.main import materializer
 from materializer.core import limits
-from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.events import FIELDS, parse_event
 from materializer.log import framing
 from materializer.sandbox.region import start_region
 from tests.processes import cli, environment
@@ -111,7 +111,7 @@ def test_the_limits_and_the_wire_format_are_those_of_the_code():
     listed = re.findall(r"^\| `([A-Z_]+)` \| ([\d,]+) \|", page("limits.md"), re.MULTILINE)
     assert dict(listed) == {name: f"{value:,}" for name, value in vars(limits).items() if name.isupper()}
     key = framing.key_of(parse_event(write("summary", 1, tenant="acme"))).decode()
-    for fact in (key, framing.HEADER[2:].hex(), *MemoryEvent.model_fields):
+    for fact in (key, framing.HEADER[2:].hex(), *FIELDS):
         assert f"`{fact}`" in page("events.md")
 
 

@@ -3,9 +3,11 @@ from hashlib import sha256
 from pathlib import Path
 
 import pytest
+from msgspec import structs
+from pydantic import create_model
 
 from materializer.core import limits
-from materializer.core.events import LONG_MAX, MemoryEvent, Merge, Source, parse_event
+from materializer.core.events import FIELDS, LONG_MAX, MemoryEvent, Merge, Source, parse_event, parse_record
 from materializer.errors import BadRecord
 
 AVSC = json.loads((Path(__file__).parents[1] / "schemas/memory_event.avsc").read_text())
@@ -23,15 +25,25 @@ LEAST = {
 LABELS = ["event_id", "scope", "source_region", "policy_version", "checkpoint_id"]
 
 
+DEFAULTS = {field["name"]: field.get("default") for field in AVSC["fields"]}
+
+
 def fault_of(fields):
+    """As a record of our own schema, which has every field, it must be refused in the same words."""
     with pytest.raises(BadRecord) as caught:
         parse_event(fields)
+    if fields.keys() <= DEFAULTS.keys():
+        with pytest.raises(BadRecord) as by_place:
+            parse_record(DEFAULTS | fields)
+        assert (by_place.value.cause, by_place.value.field) == (caught.value.cause, caught.value.field)
+        assert str(by_place.value) == str(caught.value) or caught.value.field not in fields
     return caught.value.cause, caught.value.field
 
 
 @pytest.mark.parametrize("kind", LEAST)
 def test_each_kind_needs_exactly_its_required_fields(kind):
     assert parse_event(LEAST[kind]).kind == kind
+    assert parse_event(LEAST[kind]) == parse_record(DEFAULTS | LEAST[kind])
     for missing in LEAST[kind]:
         rest = {name: value for name, value in LEAST[kind].items() if name != missing}
         assert fault_of(rest) == ("malformed", missing)
@@ -137,12 +149,12 @@ def test_a_number_is_accepted_at_both_ends_of_its_range_and_not_past_them(field,
         assert fault_of(WRITE | {field: outside}) == ("malformed", field)
 
 
-@pytest.mark.parametrize("field", MemoryEvent.model_fields)
+@pytest.mark.parametrize("field", FIELDS)
 def test_a_lone_surrogate_is_refused_in_every_field(field):
     assert fault_of(WRITE | {field: "a\udc80"}) == ("malformed", field)
 
 
-@pytest.mark.parametrize("field", MemoryEvent.model_fields)
+@pytest.mark.parametrize("field", FIELDS)
 def test_a_fault_never_quotes_the_value(field):
     with pytest.raises(BadRecord) as caught:
         parse_event(WRITE | {field: "secret" * limits.CONTENT_BYTES})
@@ -158,7 +170,7 @@ def test_an_event_does_not_show_its_content_when_printed():
     assert "secret" not in repr(parse_event(WRITE | {"content": "secret"}))
 
 
-MODELS = {model.__name__: model for model in (MemoryEvent, Merge, Source)}
+MODELS = {model.__name__: model for model in (Merge, Source)}
 AVRO_TYPES = {"null": "null", "string": "string", "integer": "long", "number": "float", "boolean": "boolean"}
 
 
@@ -191,8 +203,10 @@ def without_prose(avro):
 
 
 def test_the_models_and_the_avro_schema_agree_field_by_field():
+    least = parse_event(LEAST["forget"]).as_fields() | dict.fromkeys(LEAST["forget"], ...)
+    fields = {field.name: (field.type, least[field.name]) for field in structs.fields(MemoryEvent)}
+    from_models, from_file = avro_record_of(create_model("MemoryEvent", **fields)), without_prose(AVSC)
     # As text, because 0 == False would hide a changed default.
-    from_models, from_file = avro_record_of(MemoryEvent), without_prose(AVSC)
     assert json.dumps(from_models, indent=1, sort_keys=True) == json.dumps(
         from_file, indent=1, sort_keys=True
     )

@@ -174,7 +174,7 @@ def test_damaged_and_senseless_json_lines(rng, results, tmp_path):
 
 def test_damaged_containers_blocks_and_writer_schemas(rng, results, tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "AVRO_BLOCK_BYTES", 1024 * 1024)
-    records = [parse_event(event).model_dump() for event in EVENTS]
+    records = [parse_event(event).as_fields() for event in EVENTS]
     whole = [files.avro(records, codec=codec, sync_interval=200) for codec in files.CODECS]
     body = b"".join(files.datum(files.AVSC, record) for record in records)
     for _ in range(50):

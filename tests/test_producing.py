@@ -6,7 +6,7 @@ import textwrap
 from pathlib import Path
 from typing import get_args
 
-from materializer.core.events import Kind, MemoryEvent, parse_event
+from materializer.core.events import FIELDS, Kind, parse_event
 from materializer.log import framing
 from tests.mirrors import messages
 from tests.processes import publish
@@ -65,7 +65,7 @@ def test_the_vectors_decode_to_their_events_and_have_every_kind_and_field():
         assert framing.decode(bytes.fromhex(each["value"])) == event
         assert event.content_hash == each["content_hash"]
     assert {each["event"]["kind"] for each in VECTORS} == set(get_args(Kind))
-    assert {field for each in VECTORS for field in each["event"]} == MemoryEvent.model_fields.keys()
+    assert {field for each in VECTORS for field in each["event"]} == set(FIELDS)
 
 
 def test_the_docs_show_the_example_and_it_names_the_libraries_that_are_tested():

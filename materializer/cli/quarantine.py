@@ -9,6 +9,7 @@ import click
 from msgspec.structs import asdict
 
 from materializer.cli import admission, options, output
+from materializer.core.events import FIELDS
 from materializer.errors import MaterializerError
 from materializer.log.clients import Brokers
 from materializer.log.confluent import Registries
@@ -85,7 +86,7 @@ def show(
         with closing(Retrier(connection, kafka, schema_registry)) as retrier:
             value, event, obstacle = retrier.look(record)
         shown |= {"bytes": value and len(value), "can_retry": obstacle is None, "obstacle": obstacle}
-        shown |= event.model_dump(include=_NAMING) if event else {}
+        shown |= {name: getattr(event, name) for name in FIELDS if name in _NAMING} if event else {}
         if content and value is not None:
             shown |= {"value_base64": b64encode(value).decode()} if as_json else {"value": repr(value)}
     if as_json:

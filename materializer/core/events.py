@@ -1,10 +1,19 @@
-"""Memory events as validated models. A test holds them to `schemas/memory_event.avsc`, field by field."""
+"""Memory events, and their validation. A test holds them to `schemas/memory_event.avsc`, field by field."""
 
 from hashlib import sha256
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Final, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, StringConstraints, ValidationError, model_validator
-from pydantic_core import PydanticCustomError
+from msgspec import Struct, structs
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+    with_config,
+)
+from typing_extensions import TypedDict
 
 from materializer.core import limits
 from materializer.errors import BadRecord
@@ -38,69 +47,47 @@ class Source(_Record):
     revision: Ordinal
 
 
-class MemoryEvent(_Record):
-    """A well-formed event. On a write, `content_hash` is always present and right. Hashes are lower case."""
+class MemoryEvent(Struct, gc=False):
+    """A well-formed event. On a write, `content_hash` is always present and right. Hashes are lower case.
+
+    Only `parse_event` and `parse_record` make one. Pydantic checks the annotations, and a struct holds the
+    values, because a model of this many fields is several kilobytes.
+    """
 
     kind: Kind
     tenant_id: Name
-    workflow_id: Name | None = None
-    memory_key: Name | None = None
+    workflow_id: Name | None
+    memory_key: Name | None
     operation_id: Name
     event_id: Label | None = None
     generation: Ordinal | None = None
     revision: Ordinal | None = None
-    content: Annotated[str, Field(max_length=limits.CONTENT_BYTES)] | None = Field(None, repr=False)
+    content: Annotated[str, Field(max_length=limits.CONTENT_BYTES)] | None = None
     content_hash: Hash | None = None
     parent_hash: Hash | None = None
-    merges: list[Merge] = Field(default_factory=list, max_length=limits.MERGES)
+    merges: Annotated[list[Merge], Field(max_length=limits.MERGES)] = []
     baseline: bool = False
-    invalidates: list[Ordinal] = Field(default_factory=list, max_length=limits.INVALIDATES)
-    sources: list[Source] = Field(default_factory=list, max_length=limits.SOURCES)
+    invalidates: Annotated[list[Ordinal], Field(max_length=limits.INVALIDATES)] = []
+    sources: Annotated[list[Source], Field(max_length=limits.SOURCES)] = []
     scope: Label | None = None
     expires_at: Long | None = None
-    embedding: list[Float] | None = Field(None, max_length=limits.EMBEDDING_DIMENSIONS, repr=False)
+    embedding: Annotated[list[Float], Field(max_length=limits.EMBEDDING_DIMENSIONS)] | None = None
     writer_epoch: Annotated[int, Field(ge=0, le=LONG_MAX)] = 0
     source_region: Label | None = None
     policy_version: Label | None = None
     checkpoint_id: Label | None = None
     emitted_at: Long | None = None
 
-    @model_validator(mode="after")
-    def _fits_its_kind(self) -> Self:
-        if self.workflow_id is None or self.memory_key is None:
-            if self.kind != "forget":
-                self._require("workflow_id", "memory_key")
-            elif self.memory_key is not None:
-                raise _fault("workflow_id", "required to forget a memory; omit memory_key to forget a tenant")
-        if self.kind == "write":
-            self._check_write()
-        elif self.kind == "invalidate":
-            self._require("invalidates")
-        elif self.kind == "index":
-            self._require("revision", "content_hash", "embedding")
-        return self
+    def __rich_repr__(self) -> list[tuple[str, Any]]:
+        return [(name, getattr(self, name)) for name in FIELDS if name not in ("content", "embedding")]
 
-    def _require(self, *fields: str) -> None:
-        for field in fields:
-            if getattr(self, field) in (None, []):
-                raise _fault(field, f"required when kind is {self.kind}")
+    def __repr__(self) -> str:
+        return f"MemoryEvent({dict(self.__rich_repr__())})"
 
-    def _check_write(self) -> None:
-        revision, content = self.revision, self.content
-        if revision is None or content is None:
-            raise _fault("revision" if revision is None else "content", "required when kind is write")
-        encoded = content.encode()
-        if len(encoded) > limits.CONTENT_BYTES:
-            raise _fault("content", f"is over the limit of {limits.CONTENT_BYTES} bytes", "too_long")
-        content_hash = sha256(encoded).hexdigest()
-        if self.content_hash != content_hash:
-            if self.content_hash is not None:
-                raise _fault("content_hash", "is not the SHA-256 of content")
-            self.__dict__["content_hash"] = content_hash  # Skips pydantic's slow __setattr__.
-        if self.invalidates and max(self.invalidates) >= revision:
-            raise _fault("invalidates", "a write can only invalidate revisions lower than its own")
-        if self.merges and max(merge.revision for merge in self.merges) >= revision:
-            raise _fault("merges", "a write can only merge revisions lower than its own")
+    def as_fields(self) -> dict[str, Any]:
+        """Every field, as plain values."""
+        nested = {"merges": list(map(dict, self.merges)), "sources": list(map(dict, self.sources))}
+        return structs.asdict(self) | nested
 
     @property
     def weight(self) -> int:
@@ -108,19 +95,52 @@ class MemoryEvent(_Record):
         return 1 + len(self.sources) + len(self.invalidates) + len(self.merges)
 
 
-def _fault(field: str, detail: str, kind: Literal["rule", "too_long"] = "rule") -> PydanticCustomError:
-    return PydanticCustomError(kind, "{detail}", {"field": field, "detail": detail})
-
-
-_validate = MemoryEvent.__pydantic_validator__.validate_python
-_PLAIN_WORDS = {
+_TYPES: Final = {field.name: field.type for field in structs.fields(MemoryEvent)}
+FIELDS: Final = tuple(_TYPES)
+_REQUIRED: Final = ("kind", "tenant_id", "operation_id")
+_NO_NAMES: Final = {"workflow_id": None, "memory_key": None}
+_BY_NAME: Final = {name: each if name in _REQUIRED else NotRequired[each] for name, each in _TYPES.items()}
+_Fields: Any = with_config(_Record.model_config)(TypedDict("_Fields", _BY_NAME))  # type: ignore[operator]
+_Values: Any = tuple[*_TYPES.values()]  # type: ignore[misc]
+_validate_fields: Final = TypeAdapter(_Fields).validator.validate_python
+_validate_values: Final = TypeAdapter(_Values, config=_Record.model_config).validator.validate_python
+_PLAIN_WORDS: Final = {
     "missing": "is required",
     "extra_forbidden": "is not a field of a memory event",
     "string_pattern_mismatch": "should be a SHA-256 in 64 hex digits",
     "string_unicode": "is not valid UTF-8 text",
     "string_too_short": "should not be empty",
     "model_type": "should be an object",
+    "dict_type": "should be an object",
 }
+
+
+def parse_event(fields: object) -> MemoryEvent:
+    """Validate plain values. Raises BadRecord, which names the field and never quotes a value."""
+    try:
+        return _fitted(MemoryEvent(**_NO_NAMES | _validate_fields(fields)))
+    except ValidationError as error:
+        raise _refusal(error) from None
+
+
+def parse_record(fields: dict[str, Any]) -> MemoryEvent:
+    """The same, faster, for a record of our own schema: one that has exactly `FIELDS`, in that order."""
+    try:
+        return _fitted(MemoryEvent(*_validate_values(tuple(fields.values()))))
+    except ValidationError as error:
+        raise _refusal(error, by_place=True) from None
+
+
+def _refusal(error: ValidationError, by_place: bool = False) -> BadRecord:
+    faults = error.errors(include_url=False, include_input=False)
+    # A misspelt key also shows as a missing one, and the spelling is the cause.
+    fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
+    path = fault["loc"]
+    if by_place:
+        path = (FIELDS[int(path[0])], *path[1:])
+    detail = _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Input "))
+    cause = "oversized" if fault["type"].endswith("too_long") else "malformed"
+    return BadRecord(cause, detail, ".".join(map(field_label, path)) or None)
 
 
 def field_label(name: str | int) -> str:
@@ -128,16 +148,45 @@ def field_label(name: str | int) -> str:
     return repr(str(name)[:64])[1:-1]
 
 
-def parse_event(fields: object) -> MemoryEvent:
-    """Validate plain values. Raises BadRecord, which names the field and never quotes a value."""
-    try:
-        event: MemoryEvent = _validate(fields)
-    except ValidationError as error:
-        faults = error.errors(include_url=False, include_input=False)
-        # A misspelt key also shows as a missing one, and the spelling is the cause.
-        fault = min(faults, key=lambda fault: fault["type"] != "extra_forbidden")
-        field = ".".join(map(field_label, fault["loc"])) or fault.get("ctx", {}).get("field")
-        detail = _PLAIN_WORDS.get(fault["type"], fault["msg"].removeprefix("Input "))
-        cause = "oversized" if fault["type"].endswith("too_long") else "malformed"
-        raise BadRecord(cause, detail, field) from None
+def _fitted(event: MemoryEvent) -> MemoryEvent:
+    """Check what depends on the kind, and give a write its hash."""
+    kind = event.kind
+    if event.workflow_id is None or event.memory_key is None:
+        if kind != "forget":
+            _require(event, "workflow_id", "memory_key")
+        elif event.memory_key is not None:
+            detail = "required to forget a memory; omit memory_key to forget a tenant"
+            raise BadRecord("malformed", detail, "workflow_id")
+    if kind == "write":
+        _fit_write(event)
+    elif kind == "invalidate":
+        _require(event, "invalidates")
+    elif kind == "index":
+        _require(event, "revision", "content_hash", "embedding")
     return event
+
+
+def _require(event: MemoryEvent, *fields: str) -> None:
+    for field in fields:
+        if getattr(event, field) in (None, []):
+            raise BadRecord("malformed", f"required when kind is {event.kind}", field)
+
+
+def _fit_write(event: MemoryEvent) -> None:
+    revision, content = event.revision, event.content
+    if revision is None or content is None:
+        return _require(event, "revision", "content")
+    encoded = content.encode()
+    if len(encoded) > limits.CONTENT_BYTES:
+        raise BadRecord("oversized", f"is over the limit of {limits.CONTENT_BYTES} bytes", "content")
+    content_hash = sha256(encoded).hexdigest()
+    if event.content_hash is None:
+        event.content_hash = content_hash
+    elif event.content_hash != content_hash:
+        raise BadRecord("malformed", "is not the SHA-256 of content", "content_hash")
+    if event.invalidates and max(event.invalidates) >= revision:
+        raise BadRecord(
+            "malformed", "a write can only invalidate revisions lower than its own", "invalidates"
+        )
+    if event.merges and max(merge.revision for merge in event.merges) >= revision:
+        raise BadRecord("malformed", "a write can only merge revisions lower than its own", "merges")

@@ -10,7 +10,7 @@ from fastavro import schemaless_reader
 
 from materializer.core import limits
 from materializer.core.beacons import Beacon
-from materializer.core.events import MemoryEvent, Merge, Source, parse_event
+from materializer.core.events import FIELDS, MemoryEvent, Merge, Source, parse_event
 from materializer.core.facts import Repair
 from materializer.errors import BadRecord
 from materializer.log import control, framing
@@ -20,7 +20,7 @@ ANY_TOPIC: Final = ""
 
 _HEADER: Final = "__value_schema_id"
 _PREFIX_BYTES: Final = {b"\0": 5, b"\1": 17}  # The first byte tells a number from a GUID.
-_FIELDS: Final = frozenset(MemoryEvent.model_fields)
+_FIELDS: Final = frozenset(FIELDS)
 _NESTED: Final = {"merges": frozenset(Merge.model_fields), "sources": frozenset(Source.model_fields)}
 
 

@@ -1,7 +1,7 @@
 """Memory events as Kafka keys and values. A value is in Avro's single-object encoding."""
 
 from materializer.core import limits
-from materializer.core.events import MemoryEvent, parse_event
+from materializer.core.events import FIELDS, MemoryEvent, parse_record
 from materializer.errors import BadRecord
 from materializer.log.single_object import HEADER_BYTES, MARKER, Codec
 
@@ -15,7 +15,7 @@ _NAME_BYTES = 11 + 4 * limits.NAME_CHARACTERS
 _HASH_BYTES = 11 + 64
 _SOURCE_BYTES = 2 * _NAME_BYTES + 2 * 11
 _BYTES_BESIDE_SOURCES = (
-    len(MemoryEvent.model_fields) * _NAME_BYTES
+    len(FIELDS) * _NAME_BYTES
     + limits.MERGES * (11 + _HASH_BYTES)
     + limits.INVALIDATES * 11
     + limits.EMBEDDING_DIMENSIONS * 4
@@ -24,7 +24,7 @@ _BYTES_BESIDE_SOURCES = (
 
 def encode(event: MemoryEvent) -> bytes:
     """The Kafka value. Raises BadRecord (`oversized`) past `limits.RECORD_BYTES`."""
-    return _CODEC.write(event.model_dump())
+    return _CODEC.write(event.as_fields())
 
 
 def check_size(event: MemoryEvent) -> None:
@@ -40,7 +40,7 @@ def decode(value: bytes | None) -> MemoryEvent:
         raise BadRecord("undecodable", _opening_fault(value))
     fields = _CODEC.read(value)
     try:
-        return parse_event(fields)
+        return parse_record(fields)
     except BadRecord as fault:
         fault.may_withhold = fields["kind"] in ("forget", "invalidate") or bool(fields["invalidates"])
         raise
