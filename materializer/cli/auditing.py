@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from materializer.cli import explaining, exporting, options, output
 from materializer.core.events import Kind
-from materializer.core.intake import OUTCOMES
+from materializer.core.outcomes import OUTCOMES
 from materializer.ops import tracing
 from materializer.ops.findings import timestamp
 from materializer.store import audit as audit_store

@@ -22,6 +22,9 @@ class StoredState(Protocol):
     def roots(self, ids: Sequence[Id]) -> Sequence[bytes | None]:
         """The packed `Memory` of each ID."""
 
+    def has_fences(self) -> bool:
+        """Whether there may be any, as of the roots that were returned."""
+
     def fences(self, ids: Sequence[Id]) -> dict[Id, int]:
         """The last forgotten generation of those IDs that have a fence. A root overrides its fence."""
 

@@ -1,6 +1,8 @@
 """Ends a unit of work: picks winners, recounts what was edited, and packs it."""
 
+from functools import reduce
 from itertools import zip_longest
+from operator import xor
 from typing import Final
 
 from materializer.core import digest, heads, limits
@@ -18,32 +20,16 @@ def close(ledger: Ledger) -> Changes:
     """The ledger must not be used afterwards."""
     changes = ledger.changes
     for id_, memory in ledger.edited.items():
-        spilled_before = len(changes.rows)
-        for lineage in ledger.lineages.get(id_, {}).values():
-            heads.choose_winner(lineage)
-            if lineage.has_open_rows or lineage.state.rows is None:
+        if id_ in ledger.lineages:
+            for lineage in ledger.lineages[id_].values():
+                heads.choose_winner(lineage)
                 lineage.write_to(changes)
         _recount(changes, id_, memory, ledger.now_ms)
         if memory.is_listed != bool(memory.generations and memory.names):
             memory.is_listed ^= True
             index = changes.added if memory.is_listed else changes.removed
             index.setdefault(("names", id_[:TENANT_BYTES]), []).append(listing_of(*memory.names[1:]))
-
-        before = ledger.packed[id_]
-        after = pack(memory) if memory.generations or memory.has_tombstone or memory.cited_through else None
-        if after is None and memory.forgotten_through not in (0, ledger.fences.get(id_)):
-            changes.fences[id_] = memory.forgotten_through
-        if after is not None and len(after) > limits.INLINE_BYTES:
-            _spill(changes, id_, memory)
-            after = pack(memory)
-        # A root is rewritten with its rows, because a commit checks only roots for interference.
-        if after != before or len(changes.rows) != spilled_before:
-            changes.roots[id_] = after
-            if memory.has_vector:
-                changes.to_index.append(id_)
-            if before is None or after is None:
-                catalog = changes.removed if after is None else changes.added
-                catalog.setdefault(("catalog", b""), []).append(id_)
+    _pack_roots(ledger)
 
     for tenant, agenda in ledger.agendas.items():
         added, removed = agenda.difference()
@@ -53,6 +39,34 @@ def close(ledger: Ledger) -> Changes:
     return changes
 
 
+def _pack_roots(ledger: Ledger) -> None:
+    changes, stored = ledger.changes, ledger.packed
+    with_rows = {id_ for id_, _ in changes.rows}
+    shares = []  # Each memory's old share of the digest, and its new one.
+    for id_, memory in ledger.edited.items():
+        shares.append(memory.digest)
+        memory.digest = digest.share_of(id_, memory)
+        shares.append(memory.digest)
+
+        before, after = stored[id_], None
+        if memory.generations or memory.has_tombstone or memory.cited_through:
+            after = pack(memory)
+            if len(after) > limits.INLINE_BYTES:
+                _spill(changes, id_, memory)
+                after = pack(memory)
+        elif memory.forgotten_through not in (0, ledger.fences.get(id_)):
+            changes.fences[id_] = memory.forgotten_through
+        # A root is rewritten with its rows, because a commit checks only roots for interference.
+        if after != before or id_ in with_rows:
+            changes.roots[id_] = after
+            if memory.has_vector:
+                changes.to_index.append(id_)
+            if before is None or after is None:
+                catalog = changes.removed if after is None else changes.added
+                catalog.setdefault(("catalog", b""), []).append(id_)
+    changes.digest = reduce(xor, map(int.from_bytes, shares), changes.digest)
+
+
 def _spill(changes: Changes, id_: Id, memory: Memory) -> None:
     for generation, state in memory.generations.items():
         if state.rows:
@@ -60,10 +74,6 @@ def _spill(changes: Changes, id_: Id, memory: Memory) -> None:
 
 
 def _recount(changes: Changes, id_: Id, memory: Memory, now_ms: int) -> None:
-    share = digest.share_of(id_, memory)
-    changes.digest ^= int.from_bytes(memory.digest) ^ int.from_bytes(share)
-    memory.digest = share
-
     written = forked = buffered = 0
     for generation, state in memory.generations.items():
         buffered += state.waiting

@@ -25,7 +25,9 @@ def share_of(id_: Id, memory: Memory) -> bytes:
     facts = []
     for generation, state in memory.generations.items():
         if state.heads or state.evidence:
-            heads = [(ref, head.writer_epoch, head.expires_at) for ref, head in state.heads.items()]
+            heads = []
+            for ref, head in state.heads.items():
+                heads.append((ref, head.writer_epoch, head.expires_at))
             heads.sort()
             facts.append((generation, heads, state.winner, state.evidence))
     facts.sort()

@@ -90,6 +90,11 @@ class MemoryEvent(Struct, gc=False):
         return structs.asdict(self) | nested
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Of its tenant, workflow and memory, as far as it has them."""
+        return tuple(filter(None, (self.tenant_id, self.workflow_id, self.memory_key)))
+
+    @property
     def weight(self) -> int:
         """About how many records applying this event touches."""
         return 1 + len(self.sources) + len(self.invalidates) + len(self.merges)

@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from struct import pack
-from typing import Final, Literal, TypeAlias, cast, get_args
-
-from msgspec import Struct
+from typing import TypeAlias, cast
 
 from materializer.core import (
     archiving,
     bodies,
     buffering,
-    extending,
     forgetting,
     invalidation,
     joining,
@@ -18,12 +15,14 @@ from materializer.core import (
     names,
     provenance,
     receipts,
+    shortcuts,
 )
 from materializer.core.changes import Line
 from materializer.core.events import MemoryEvent
 from materializer.core.ledger import Ledger
 from materializer.core.lineage import Lineage, keys_for_writes, revision_keys
 from materializer.core.names import MEMORY_BYTES, Id, Node
+from materializer.core.outcomes import Outcome, Verdict
 from materializer.core.records import (
     CONTENT,
     EMBEDDING,
@@ -35,30 +34,20 @@ from materializer.core.records import (
     Write,
 )
 
-Outcome: TypeAlias = Literal[
-    "applied", "archived", "buffered", "conflict", "duplicate", "rejected", "quarantined"
-]
-OUTCOMES: Final[tuple[Outcome, ...]] = get_args(Outcome)
 _Label: TypeAlias = tuple[Outcome, str]
-
-
-class Verdict(Struct, gc=False):
-    outcome: Outcome
-    reason: str
-    old_revision: int = 0  # The highest joined revision of the event's generation, before and after.
-    new_revision: int = 0
 
 
 def prefetch(ledger: Ledger, events: Sequence[MemoryEvent], ids: Sequence[Id]) -> None:
     """Load what most of these events will need, in two round trips. Only speed depends on it."""
     sources = [source for event in events if event.sources for source in _sources_of(event)]
     ledger.prefetch([*ids, *[source[:MEMORY_BYTES] for source in sources]])
-    spilled: dict[Line, list[MemoryEvent]] = {}
-    for event, id_ in zip(events, ids, strict=True):
-        state = ledger.memory(id_).generations.get(event.generation or 1)
-        if state is not None and state.rows is None:
-            spilled.setdefault((id_, event.generation or 1), []).append(event)
-    ledger.prefetch_rows({cast(Lineage, ledger.lineage(*line)): _keys_of(spilled[line]) for line in spilled})
+    if large := ledger.spilled_among(set(ids)):
+        by_line: dict[Line, list[MemoryEvent]] = {}
+        for event, id_ in zip(events, ids, strict=True):
+            if id_ in large:
+                by_line.setdefault((id_, event.generation or 1), []).append(event)
+        lineages = filter(None, [ledger.lineage(*line) for line in by_line])
+        ledger.prefetch_rows({lineage: _keys_of(by_line[lineage.line]) for lineage in lineages})
     provenance.prefetch(ledger, sources)
 
 
@@ -78,18 +67,19 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
     if generation <= forgotten_through:
         return Verdict("rejected", "forgotten")
     is_live = generation == forgotten_through + 1
-    if not is_live:
+    if is_live:
+        if event.kind == "write" and (verdict := shortcuts.take(ledger, event, id_, generation)):
+            return verdict
+    else:
         known = ledger.memory(id_).generations
         if generation not in known and len(known) >= limits.OPEN_GENERATIONS:
             return Verdict("quarantined", "buffer_full")
 
     lineage = ledger.edit_lineage(id_, generation)
     if not lineage.memory.names:
-        lineage.memory.names = _names_of(event)
+        lineage.memory.names = event.names
     old_revision = lineage.state.top
     if event.kind == "write":
-        if is_live and extending.extend(lineage, event):
-            return Verdict("applied", "joined", old_revision, old_revision + 1)
         outcome, reason = _write(ledger, lineage, event, is_live)
     elif event.kind == "index":
         outcome, reason = _index(ledger, lineage, event, is_live)
@@ -109,7 +99,7 @@ def _forget(ledger: Ledger, event: MemoryEvent, id_: Id, forgotten_through: int)
     if through <= forgotten_through:
         return Verdict("duplicate", "already_forgotten")
     memory = ledger.edit(id_)
-    memory.names = _names_of(event)
+    memory.names = event.names
     live = memory.generations.get(forgotten_through + 1)
     forgetting.forget(ledger, id_, through)
     return Verdict("applied", "forgotten", live.top if live else 0)
@@ -206,12 +196,6 @@ def _sources_of(event: MemoryEvent) -> set[Node]:
         )
         for each in event.sources
     }
-
-
-def _names_of(event: MemoryEvent) -> tuple[str, ...]:
-    return tuple(
-        [name for name in (event.tenant_id, event.workflow_id, event.memory_key) if name is not None]
-    )
 
 
 def pack_floats(embedding: list[float]) -> bytes:

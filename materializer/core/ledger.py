@@ -2,22 +2,26 @@
 
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable
+from itertools import compress
 from typing import Final
 
-from msgspec import msgpack
+from msgspec import Raw, msgpack
 
 from materializer.core import digest, limits
 from materializer.core.agenda import Agenda, Task
 from materializer.core.changes import Changes, Index, StoredState
-from materializer.core.lineage import Lineage
+from materializer.core.lineage import Lineage, pack
 from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id, owners_of
-from materializer.core.records import Generation, Memory
+from materializer.core.records import Generation, GenerationOutline, Memory, Outline
+from materializer.core.rows import Spilled
 
 _MEMORY: Final = msgpack.Decoder(Memory)
+_OUTLINE: Final = msgpack.Decoder(Outline)
+_NO_ROWS: Final = GenerationOutline(Raw(pack(None)))
 
 
 class Ledger:
-    """Loads each record once. Only memories passed to `edit` are written back; see `closing.close`."""
+    """Loads each record once. Only edited memories are written back; see `closing.close`."""
 
     def __init__(self, stored: StoredState, now_ms: int, steps: int = 0) -> None:
         self.now_ms = now_ms
@@ -35,23 +39,30 @@ class Ledger:
     def prefetch(self, ids: Iterable[Id]) -> None:
         """Load several roots, with those of their workflows and tenants, in one round trip."""
         wanted = set(ids)
-        wanted.update([id_[:WORKFLOW_BYTES] for id_ in wanted])
-        wanted.update([id_[:TENANT_BYTES] for id_ in wanted])
+        workflows = {id_[:WORKFLOW_BYTES] for id_ in wanted}
+        wanted.update(workflows, [id_[:TENANT_BYTES] for id_ in workflows])
         if missing := list(wanted.difference(self.packed)):
-            self.packed.update(zip(missing, self.stored.roots(missing), strict=True))
-            if absent := {id_ for id_ in missing if self.packed[id_] is None}:
+            roots = self.stored.roots(missing)
+            self.packed.update(zip(missing, roots, strict=True))
+            if None in roots and self.stored.has_fences():
                 # An owner becomes a fence only once every root under it has been swept away.
-                workflows = {id_[:WORKFLOW_BYTES] for id_ in missing if id_ not in absent}
-                absent -= workflows | {id_[:TENANT_BYTES] for id_ in workflows}
-                self.fences.update(self.stored.fences(list(absent)))
+                workflows = {id_[:WORKFLOW_BYTES] for id_ in compress(missing, roots)}
+                owners = workflows.union([id_[:TENANT_BYTES] for id_ in workflows])
+                self.fences.update(
+                    self.stored.fences(list({*missing} - {*compress(missing, roots)} - owners))
+                )
 
     def prefetch_rows(self, wanted: dict[Lineage, list[bytes]]) -> None:
         """Fetch rows of several lineages in one round trip."""
-        missing = {lineage: keys for lineage in wanted if (keys := lineage.unfetched(wanted[lineage]))}
+        missing = [
+            (lineage.line, lineage.rows, keys)
+            for lineage in wanted
+            if isinstance(lineage.rows, Spilled) and (keys := lineage.rows.unfetched(wanted[lineage]))
+        ]
         if missing:
-            found = self.stored.rows([(lineage.line, keys) for lineage, keys in missing.items()])
-            for (lineage, keys), rows in zip(missing.items(), found, strict=True):
-                lineage.take(keys, rows)
+            found = self.stored.rows([(line, keys) for line, _, keys in missing])
+            for (_, rows, keys), packed in zip(missing, found, strict=True):
+                rows.take(keys, packed)
 
     def memory(self, id_: Id) -> Memory:
         memory = self._memories.get(id_)
@@ -64,6 +75,34 @@ class Ledger:
                 memory.forgotten_through = self.fences[id_]
                 memory.digest = digest.share_of(id_, memory)
         return memory
+
+    def put_away(self, id_: Id, is_changed: bool) -> None:
+        """Be done with a memory for now. A change to it must have left its gauges and its name as they were.
+
+        Packing and freeing it while the processor still has it in cache costs half as much as in `close`.
+        """
+        if id_ in self.edited or id_ in self.lineages:
+            if is_changed:
+                self.edit(id_)
+            return
+        memory = self._memories.pop(id_)
+        if is_changed:
+            before, memory.digest = memory.digest, digest.share_of(id_, memory)
+            packed = pack(memory)
+            if len(packed) > limits.INLINE_BYTES or memory.has_vector:
+                memory.digest = before
+                self.edited[id_] = self._memories[id_] = memory
+            else:
+                self.packed[id_] = self.changes.roots[id_] = packed
+                self.changes.digest ^= int.from_bytes(before) ^ int.from_bytes(memory.digest)
+
+    def spilled_among(self, ids: Iterable[Id]) -> set[Id]:
+        """Those with a spilled generation. Their roots must have been prefetched."""
+        return {
+            id_
+            for id_ in ids
+            if (packed := self.packed[id_]) and _NO_ROWS in _OUTLINE.decode(packed).generations.values()
+        }
 
     def edit(self, id_: Id) -> Memory:
         memory = self.edited[id_] = self.memory(id_)

@@ -1,8 +1,4 @@
-"""One generation of one memory, opened for a unit of work: its summary, and its rows on demand.
-
-Rows live inside the memory's root record while they are few and small, so that a typical memory costs one
-read and one write. Past that they spill into a hash, and work touches only the rows that it needs.
-"""
+"""One generation of one memory, opened for a unit of work: its summary, and its rows on demand."""
 
 from collections.abc import Iterable
 from struct import Struct
@@ -14,6 +10,7 @@ from materializer.core import names, slots
 from materializer.core.changes import Changes, Line, StoredState
 from materializer.core.names import Id, Node
 from materializer.core.records import Memory, Operation, Revision
+from materializer.core.rows import Rows, Spilled
 
 T = TypeVar("T")
 
@@ -26,6 +23,7 @@ _EMPTY: Final = {_NOTHING, pack(Revision()), pack(Operation())}
 
 _tagged: Final = Struct(">cQ").pack
 body_key: Final = Struct(">BQ32s").pack  # Of a part, a revision and a content hash.
+BODY_MARK: Final = b"="  # Leads a stored body, so that empty content differs from none.
 _BASELINES: Final = b"B"
 _RETRIES: Final = b"R"
 _UNJOINED: Final = b"U"
@@ -59,18 +57,7 @@ def keys_for_writes(revisions: Iterable[int], operations: Iterable[bytes]) -> li
 class Lineage:
     """Rows that it returns are changed in place. `write_to` finds out which ones were."""
 
-    __slots__ = (
-        "_changed",
-        "_open",
-        "_packed",
-        "_revisions",
-        "_stored",
-        "generation",
-        "id",
-        "memory",
-        "reshaped",
-        "state",
-    )
+    __slots__ = ("_open", "_revisions", "generation", "id", "memory", "reshaped", "rows", "state")
 
     def __init__(self, stored: StoredState, id_: Id, memory: Memory, generation: int) -> None:
         self.id = id_
@@ -78,10 +65,7 @@ class Lineage:
         self.generation = generation
         self.state = state = memory.generations[generation]
         self.reshaped = False  # Ancestry changed in a way that the heads' corrections do not reflect.
-        self._stored = stored
-        # All rows when inline. When spilled, those known so far, with b"" for an absent one.
-        self._packed: dict[bytes, bytes] = {} if state.rows is None else state.rows
-        self._changed: dict[bytes, bytes | None] = {}  # When spilled.
+        self.rows: Rows = Spilled(stored, (id_, generation)) if state.rows is None else state.rows
         self._revisions: dict[int, Revision] = {}
         self._open: dict[bytes, Any] = {}
 
@@ -105,9 +89,10 @@ class Lineage:
 
     def peek(self, revision: int) -> Revision:
         """The row as stored. Changes to it are not kept."""
-        if not self.is_fetched(revision):
-            self.prefetch_revisions([revision])
-        if packed := self._packed.get(_tagged(b"r", revision)):
+        rows, key = self.rows, _tagged(b"r", revision)
+        if type(rows) is Spilled and key not in rows.known:
+            rows.prefetch(revision_keys([revision]))
+        if packed := rows.get(key):
             return _REVISION.decode(packed)
         if revision <= self.state.top and (slot := self.slot(revision))[0]:
             return slots.unpack(revision, slot, slots.content_hash(self.slot(revision - 1)))
@@ -116,7 +101,7 @@ class Lineage:
     def known_revisions(self) -> list[int]:
         """Ascending. Of a spilled generation, only those among the rows in hand."""
         found = set()
-        for key, packed in self._packed.items():
+        for key, packed in (self.rows.known if isinstance(self.rows, Spilled) else self.rows).items():
             if packed and key[:1] == b"r":
                 found.add(int.from_bytes(key[1:]))
             elif packed and key[:1] == b"p":
@@ -143,44 +128,26 @@ class Lineage:
         return self._open.get(key) or self._row(key, _NUMBERS)
 
     def body(self, part: int, revision: int, content_hash: bytes) -> bytes | None:
-        """A stored body. It is held with a leading byte, so that empty content differs from none."""
-        held = self.packed(body_key(part, revision, content_hash))
+        held = self.rows.get(body_key(part, revision, content_hash))
         return held[1:] if held else None
 
     def put_body(self, part: int, revision: int, content_hash: bytes, body: bytes | None) -> None:
-        self.put(body_key(part, revision, content_hash), None if body is None else b"=" + body)
+        if body is None:
+            self.rows.pop(body_key(part, revision, content_hash), None)
+        else:
+            self.rows[body_key(part, revision, content_hash)] = BODY_MARK + body
 
     def slot(self, revision: int) -> bytes:
-        return slots.get(self.packed(page_key(revision)), revision)
-
-    def packed(self, key: bytes) -> bytes | None:
-        if self.state.rows is None and key not in self._packed:
-            self.prefetch([key])
-        return self._packed.get(key)
-
-    def put(self, key: bytes, packed: bytes | None) -> None:
-        if self.state.rows is None:
-            self._packed[key] = packed or b""
-            self._changed[key] = packed
-        elif packed is None:
-            self._packed.pop(key, None)
-        else:
-            self._packed[key] = packed
-
-    def unfetched(self, keys: Iterable[bytes]) -> list[bytes]:
-        return [] if self.state.rows is not None else list(set(keys).difference(self._packed))
-
-    def take(self, keys: Iterable[bytes], rows: Iterable[bytes | None]) -> None:
-        self._packed.update(zip(keys, [row or b"" for row in rows], strict=True))
+        return slots.get(self.rows.get(_tagged(b"p", revision // slots.PER_PAGE)), revision)
 
     def take_all(self, rows: dict[bytes, bytes]) -> None:
         """Hand over every row of a spilled generation, for reading only."""
-        self.state.rows = self._packed = rows
+        self.state.rows = self.rows = rows
 
     def prefetch(self, keys: Iterable[bytes]) -> None:
         """Fetch several rows in one round trip. Only speed depends on it."""
-        if wanted := self.unfetched(keys):
-            self.take(wanted, self._stored.rows([(self.line, wanted)])[0])
+        if isinstance(self.rows, Spilled):
+            self.rows.prefetch(keys)
 
     def prefetch_revisions(self, revisions: Iterable[int]) -> None:
         if self.state.rows is None:
@@ -191,10 +158,10 @@ class Lineage:
             self.prefetch(keys_for_writes(revisions, operations))
 
     def is_fetched(self, revision: int) -> bool:
-        return self.state.rows is not None or _tagged(b"r", revision) in self._packed
+        return not isinstance(self.rows, Spilled) or _tagged(b"r", revision) in self.rows.known
 
     def _row(self, key: bytes, decoder: msgpack.Decoder[T]) -> T:
-        row: T = self._open.setdefault(key, decoder.decode(self.packed(key) or _NOTHING))
+        row: T = self._open.setdefault(key, decoder.decode(self.rows.get(key) or _NOTHING))
         return row
 
     def write_to(self, changes: Changes) -> None:
@@ -203,21 +170,21 @@ class Lineage:
             self._pack_revision(revision, self._revisions[revision])
         for key, row in self._open.items():
             self._put_if_changed(key, pack(row))
-        if self._changed:
-            changes.rows[self.line] = self._changed
+        if isinstance(self.rows, Spilled) and self.rows.changed:
+            changes.rows[self.line] = self.rows.changed
 
     def _pack_revision(self, revision: int, row: Revision) -> None:
         is_plain = False
         if row.versions:
             slot = slots.pack(revision, row, slots.content_hash(self.slot(revision - 1)))
             if slot != self.slot(revision):
-                self.put(page_key(revision), slots.put(self.packed(page_key(revision)), revision, slot))
+                self.rows[page_key(revision)] = slots.put(self.rows.get(page_key(revision)), revision, slot)
             is_plain = bool(slot[0])
         self._put_if_changed(_tagged(b"r", revision), _NOTHING if is_plain else pack(row))
 
     def _put_if_changed(self, key: bytes, new: bytes) -> None:
         if new in _EMPTY:
-            if self._packed.get(key):
-                self.put(key, None)
-        elif new != self._packed.get(key):
-            self.put(key, new)
+            if self.rows.get(key):
+                self.rows.pop(key, None)
+        elif new != self.rows.get(key):
+            self.rows[key] = new

@@ -53,7 +53,7 @@ def _owner_id(tenant: str, workflow: str | None) -> Id:
 def id_of(tenant: str, workflow: str | None = None, key: str | None = None) -> Id:
     """The ID of a tenant, of one of its workflows, or of a memory."""
     owner = _owner_id(tenant, workflow)
-    return owner if key is None else extend(owner, key)
+    return owner if key is None else owner + _name_digest(owner + key.encode())
 
 
 def owners_of(id_: Id) -> tuple[Id, Id]:

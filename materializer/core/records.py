@@ -5,7 +5,7 @@ A new field goes last and has a default. Anything else needs a new format versio
 
 from typing import Final, TypeAlias
 
-from msgspec import Struct
+from msgspec import Raw, Struct
 
 from materializer.core.events import LONG_MAX
 from materializer.core.names import Id, Node
@@ -154,6 +154,18 @@ class Memory(Record):
     waiting_since: int | None = None  # Since when, in ms, some write of it has been buffered.
     is_listed: bool = False  # Its name is in its tenant's index of names.
     has_vector: bool = False  # It has had an embedding, so the search index must hear of its changes.
+
+
+class GenerationOutline(Record):
+    rows: Raw
+
+
+class Outline(Record):
+    """The start of a `Memory`, which shows where its rows are without unpacking them."""
+
+    digest: Raw
+    names: Raw
+    generations: dict[int, GenerationOutline]
 
 
 class Held(Record):

@@ -51,8 +51,7 @@ def key_of(event: MemoryEvent) -> bytes:
 
     It is the UTF-8 of each name present, after its length in bytes and a colon: `4:acme1:w7:summary`.
     """
-    names = (event.tenant_id, event.workflow_id, event.memory_key)
-    encoded = [name.encode() for name in names if name is not None]
+    encoded = [name.encode() for name in event.names]
     return b"".join([b"%d:%b" % (len(name), name) for name in encoded])
 
 

@@ -6,8 +6,8 @@ from typing import Final, NamedTuple
 from msgspec import Struct, msgpack
 
 from materializer.core.events import MemoryEvent
-from materializer.core.intake import Verdict
 from materializer.core.names import Id, hasher, id_of
+from materializer.core.outcomes import Verdict
 from materializer.store import keys, streams
 from materializer.store.connection import Connection, fields
 

@@ -16,7 +16,7 @@ from materializer.core.places import Position
 from materializer.store import fences, keys, receipts
 from materializer.store.connection import Command, Connection, Meanwhile, Script
 from materializer.store.positions import Claim
-from materializer.store.view import STAMP_BYTES, Stale, View
+from materializer.store.view import ABSENT, STAMP_BYTES, Stale, View
 
 _COMMIT: Final = Script("commit")
 _ERASING_COMMIT: Final = Script("commit", "allow-oom")
@@ -67,9 +67,10 @@ def submit(
     stamp = secrets.token_bytes(STAMP_BYTES)
     changes = commit.changes
     digest_change = changes.digest.to_bytes(DIGEST_BYTES) if changes.digest else b""
+    present = {key: each for key, each in view.stamps.items() if each != ABSENT}
     arguments: list[bytes | str | int] = [
         packed_meta,
-        b"".join(view.stamps.values()),
+        b"".join(present.values()),
         digest_change,
         commit.audit_entry,
         *audit,
@@ -94,7 +95,8 @@ def submit(
         arguments += command
 
     script = _ERASING_COMMIT if commit.frees_memory else _COMMIT
-    reply = connection.run(script, [*_FIXED_KEYS, *view.stamps], arguments, commit.meanwhile)
+    read = [*present, *view.stamps.keys() - present.keys()]
+    reply = connection.run(script, [*_FIXED_KEYS, *read], arguments, commit.meanwhile)
     if reply != b"done":
         raise Stale if reply == b"stale" else Fenced
     for (claim, position), new in zip(commit.moves, packed, strict=True):

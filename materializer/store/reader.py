@@ -9,6 +9,7 @@ from materializer.core.changes import Line
 from materializer.core.ledger import Ledger
 from materializer.core.names import TENANT_BYTES, WORKFLOW_BYTES, Id
 from materializer.core.reads import Read
+from materializer.core.rows import Spilled
 from materializer.errors import Unavailable
 from materializer.store import clock, keys, lease, meta
 from materializer.store.connection import Command, Connection
@@ -69,9 +70,9 @@ def checked(
                 if (
                     view.has_root(line[0])
                     and (lineage := ledger.lineage(*line))
-                    and lineage.state.rows is None
+                    and isinstance(lineage.rows, Spilled)
                 ):
-                    lineage.take(fields, packed)
+                    lineage.rows.take(fields, packed)
             return visit(ledger, view)
         except Stale:
             continue

@@ -7,7 +7,7 @@ from materializer.core import membership, serving, watermarks
 from materializer.core.beacons import Member
 from materializer.core.closing import GAUGES
 from materializer.core.digest import DIGEST_BYTES
-from materializer.core.intake import OUTCOMES
+from materializer.core.outcomes import OUTCOMES
 from materializer.core.places import SNAPSHOTS, Partition, Position
 from materializer.core.progress import Gap, Progress
 from materializer.core.stability import Round

@@ -46,10 +46,11 @@ class View:
             raise Stale
         return roots
 
+    def has_fences(self) -> bool:
+        return self.stamps[keys.FENCE_STAMP] != ABSENT
+
     def fences(self, ids: Sequence[Id]) -> dict[Id, int]:
-        return (
-            fences.look_up(self._connection, ids) if ids and self.stamps[keys.FENCE_STAMP] != ABSENT else {}
-        )
+        return fences.look_up(self._connection, ids) if ids else {}
 
     def fenced(self, start: bytes, end: bytes, limit: int) -> list[Id]:
         self.roots([])

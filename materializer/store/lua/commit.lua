@@ -3,7 +3,7 @@
 -- Redis does not roll back a script that fails midway, so every check comes before the first write. Values
 -- are opaque strings here: Lua's numbers cannot hold a 64-bit revision or offset.
 local meta, owners, positions, heard, totals, audit, audit_sizes, feed, to_index = unpack(KEYS, 1, 9)
-local FIRST_STAMPED, STAMP_BYTES, ID_BYTES = 10, 8, 36
+local FIRST_STAMPED, STAMP_BYTES, STAMP_END, ID_BYTES, KEYS_PER_CALL = 10, 8, '7', 36, 1000
 local expected_meta, stamps, digest_change, audit_entry, audit_bytes, audit_age_ms = unpack(ARGV, 1, 6)
 local own_stamp, changed_ids, ids_to_index, feed_changes = unpack(ARGV, 7, 10)
 local call, at = redis.call, 11
@@ -24,11 +24,15 @@ for i = 1, tonumber((take(1))) do
   moves[partition] = new
 end
 
-local absent = string.rep('\0', STAMP_BYTES)
-for i = FIRST_STAMPED, #KEYS do
-  local from = (i - FIRST_STAMPED) * STAMP_BYTES
-  local stamp = call('GETRANGE', KEYS[i], '0', '7')
-  if (stamp == '' and absent or stamp) ~= string.sub(stamps, from + 1, from + STAMP_BYTES) then return 'stale' end
+-- The keys that were read: first one for each stamp, then those that were absent. MGET would be slower, since
+-- Lua hashes every byte of a string.
+local last_stamped, found = FIRST_STAMPED + #stamps / STAMP_BYTES - 1, {}
+for i = FIRST_STAMPED, last_stamped do
+  found[i - FIRST_STAMPED + 1] = call('GETRANGE', KEYS[i], '0', STAMP_END)
+end
+if table.concat(found) ~= stamps then return 'stale' end
+for from = last_stamped + 1, #KEYS, KEYS_PER_CALL do
+  if call('EXISTS', unpack(KEYS, from, math.min(from + KEYS_PER_CALL - 1, #KEYS))) > 0 then return 'stale' end
 end
 
 for i = 1, tonumber((take(1))) do

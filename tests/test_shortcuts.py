@@ -1,0 +1,83 @@
+"""The shortcuts for plain writes and their redeliveries are indistinguishable from the rules."""
+
+import random
+from collections import Counter
+
+import pytest
+from msgspec import msgpack
+
+from materializer.core import limits, shortcuts
+from materializer.core.records import Memory
+from materializer.store import keys
+from materializer.store.connection import fields
+from materializer.store.view import STAMP_BYTES
+from tests.histories import FUTURE, history
+from tests.support import fresh_store, index, sha, write
+
+
+def stored(store):
+    call = store.connection.call
+    roots = {
+        key: msgpack.decode(call("GET", key)[STAMP_BYTES:], type=Memory)
+        for key in call("KEYS", keys.ROOT + b"*")
+    }
+    rows = {key: fields(call("HGETALL", key)) for key in call("KEYS", keys.ROWS + b"*")}
+    sets = [call("ZRANGE", key, 0, -1) for key in (keys.CATALOG, keys.EXPIRIES, keys.WAITS)]
+    totals = store.totals()
+    return roots, rows, sets, set(call("ZRANGE", keys.TO_INDEX, 0, -1)), totals.digest, totals.gauges
+
+
+def nearly(rng, event):
+    """The same event again, or one that a careless shortcut would take for it."""
+    if event["kind"] != "write" or rng.random() < 0.5:
+        return event
+    changes = [
+        {"scope": rng.choice([None, "a", "z"])},
+        {"writer_epoch": max(0, event.get("writer_epoch", 0) + rng.choice([-1, 1]))},
+        {"parent_hash": rng.choice([None, sha("another")])},
+        {"operation_id": "another"},
+        {"content": "another", "content_hash": None},
+        {"expires_at": FUTURE},
+    ]
+    return event | rng.choice(changes)
+
+
+def with_redeliveries(rng, events):
+    for place, event in enumerate(events):
+        yield event
+        while rng.random() < 0.45:
+            yield nearly(rng, events[max(0, place - rng.choice([0, 0, 1, 2, rng.randrange(40)]))])
+
+
+def chain(key, length, is_linked):
+    for revision in range(1, length + 1):
+        parent = {"parent_hash": sha(f"<{key}@{revision - 1}>")} if is_linked and revision > 1 else {}
+        yield write(key, revision, scope="session", writer_epoch=1 + revision // 4, **parent)
+
+
+@pytest.mark.parametrize(("batch", "inline_bytes"), [(1, 4096), (7, 300), (25, 4096)])
+def test_they_store_the_same_bytes_and_give_the_same_labels(redis_url, monkeypatch, batch, inline_bytes):
+    rng = random.Random(batch)
+    stories = [history(rng, f"t{n}") for n in range(25)]
+    stories += [list(chain(f"short-{n}", 5, n % 2)) for n in range(80)]
+    events = [event for story in stories for event in with_redeliveries(rng, story)]
+    events += [*chain("long", 150, True), *chain("long", 150, True)]
+    events += [write("indexed", 1), index("indexed", 1), write("indexed", 2)]
+    monkeypatch.setattr(limits, "INLINE_BYTES", inline_bytes)
+    take, taken, results = shortcuts.take, [], []
+    for shortcut in (lambda *given: taken.append(take(*given)) or taken[-1], lambda *_: None):
+        monkeypatch.setattr(shortcuts, "take", shortcut)
+        store = fresh_store(redis_url, clock=lambda: 1_700_000_000_000)
+        store.feed(events, batch)
+        labels = [(each.outcome, each.reason, each.old_revision, each.new_revision) for each in store.trail()]
+        results.append((labels, stored(store)))
+    counts = Counter(verdict.outcome for verdict in taken if verdict)
+    assert min(counts["applied"], counts["duplicate"]) > 200
+    assert results[0] == results[1]
+
+
+def test_a_plain_write_over_an_embedding_is_queued_for_the_index(store):
+    store.feed([write("a", 1), index("a", 1)])
+    store.connection.call("DEL", keys.TO_INDEX)
+    store.feed([write("a", 2)])
+    assert store.connection.call("ZCARD", keys.TO_INDEX) == 1
