@@ -22,6 +22,7 @@ from materializer.store.connection import Command, Connection
 log = structlog.get_logger()
 
 _SAMPLE: Final = 256  # Entries of each vector set that a pass traces back, to find those with no memory.
+_STEP: Final = 64  # Memories that the background verifier checks while events wait.
 
 
 @dataclass
@@ -45,11 +46,17 @@ class Verifier:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
         self._slices: Iterator[list[Id]] = iter(())
+        self._left: list[Id] = []
 
-    def step(self) -> None:
-        if (ids := next(self._slices, None)) is None:
-            start = self._connection.call("GET", keys.VERIFIED) or b""
-            self._slices = _slices(self._connection, start, keeps_place=True)
+    def step(self, may_take_more: bool) -> None:
+        """Check a few more of the slice in hand. With none left, take the next slice if it may."""
+        if may_take_more and not self._left:
+            if (taken := next(self._slices, None)) is None:
+                start = self._connection.call("GET", keys.VERIFIED) or b""
+                self._slices = _slices(self._connection, start, keeps_place=True)
+            self._left = taken or []
+        ids, self._left = self._left[:_STEP], self._left[_STEP:]
+        if not ids:
             return
         with suppress(Unavailable):  # Such as a memory that never holds still. The next pass has it.
             for id_, fault in _check(self._connection, ids, Report()).alarms.items():
