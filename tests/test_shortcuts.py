@@ -1,4 +1,4 @@
-"""The shortcuts for plain writes and their redeliveries are indistinguishable from the rules."""
+"""The shortcuts, and closing a memory early, are indistinguishable from the full rules."""
 
 import random
 from collections import Counter
@@ -6,13 +6,20 @@ from collections import Counter
 import pytest
 from msgspec import msgpack
 
-from materializer.core import limits, shortcuts
-from materializer.core.records import Memory
+from materializer.core import closing, limits, shortcuts
+from materializer.core.records import Memory, Revision
 from materializer.store import keys
 from materializer.store.connection import fields
 from materializer.store.view import STAMP_BYTES
 from tests.histories import FUTURE, history
 from tests.support import fresh_store, index, sha, write
+
+
+def comparable(rows):
+    """A revision's row has sets, whose packed order depends on how often they were unpacked."""
+    return rows and {
+        key: msgpack.decode(row, type=Revision) if key[:1] == b"r" else row for key, row in rows.items()
+    }
 
 
 def stored(store):
@@ -21,7 +28,9 @@ def stored(store):
         key: msgpack.decode(call("GET", key)[STAMP_BYTES:], type=Memory)
         for key in call("KEYS", keys.ROOT + b"*")
     }
-    rows = {key: fields(call("HGETALL", key)) for key in call("KEYS", keys.ROWS + b"*")}
+    for state in [state for root in roots.values() for state in root.generations.values()]:
+        state.rows = comparable(state.rows)
+    rows = {key: comparable(fields(call("HGETALL", key))) for key in call("KEYS", keys.ROWS + b"*")}
     sets = [call("ZRANGE", key, 0, -1) for key in (keys.CATALOG, keys.EXPIRIES, keys.WAITS)]
     totals = store.totals()
     return roots, rows, sets, set(call("ZRANGE", keys.TO_INDEX, 0, -1)), totals.digest, totals.gauges
@@ -56,7 +65,7 @@ def chain(key, length, is_linked):
 
 
 @pytest.mark.parametrize(("batch", "inline_bytes"), [(1, 4096), (7, 300), (25, 4096)])
-def test_they_store_the_same_bytes_and_give_the_same_labels(redis_url, monkeypatch, batch, inline_bytes):
+def test_they_store_the_same_records_and_give_the_same_labels(redis_url, monkeypatch, batch, inline_bytes):
     rng = random.Random(batch)
     stories = [history(rng, f"t{n}") for n in range(25)]
     stories += [list(chain(f"short-{n}", 5, n % 2)) for n in range(80)]
@@ -71,6 +80,7 @@ def test_they_store_the_same_bytes_and_give_the_same_labels(redis_url, monkeypat
         store.feed(events, batch)
         labels = [(each.outcome, each.reason, each.old_revision, each.new_revision) for each in store.trail()]
         results.append((labels, stored(store)))
+        monkeypatch.setattr(closing, "close_early", lambda *_: None)
     counts = Counter(verdict.outcome for verdict in taken if verdict)
     assert min(counts["applied"], counts["duplicate"]) > 200
     assert results[0] == results[1]
@@ -81,3 +91,14 @@ def test_a_plain_write_over_an_embedding_is_queued_for_the_index(store):
     store.connection.call("DEL", keys.TO_INDEX)
     store.feed([write("a", 2)])
     assert store.connection.call("ZCARD", keys.TO_INDEX) == 1
+
+
+def test_a_redelivery_rewrites_no_root_and_adds_nothing_to_the_feed(store):
+    events = [write("plain", 1), write("plain", 2), write("expiring", 1, expires_at=FUTURE), write("gap", 3)]
+    store.feed(events)
+    roots = store.connection.call("KEYS", keys.ROOT + b"*")
+    look = [("MGET", *roots), ("XLEN", keys.FEED)]
+    before = store.connection.pipeline(look)
+    store.feed(events)
+    assert store.connection.pipeline(look) == before
+    assert store.totals().outcomes["duplicate"] == len(events)

@@ -4,13 +4,14 @@ import json
 
 import pytest
 
-from materializer.core import limits
+from materializer.core import limits, names
 from materializer.errors import Refused, Unavailable
 from materializer.replica.applier import Applier
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store import keys, meta, reader
-from materializer.store.commit import AuditLimits, Fenced
+from materializer.store.commit import AuditLimits, Commit, Fenced
 from materializer.store.connection import Connection
+from materializer.store.view import Stale, View
 from tests.support import Store, forget, fresh_store, invalidate, sha, write
 
 
@@ -21,6 +22,19 @@ def test_a_commit_that_is_sent_twice_counts_once(store, monkeypatch):
     totals = store.totals()
     assert (sum(totals.outcomes.values()), totals.quarantined, len(store.trail())) == (3, 1, 3)
     assert totals.gauges["memories"] == 1
+
+
+@pytest.mark.parametrize("changed", [0, 1199, 1200, 2198, 2199, 3299])
+def test_a_commit_is_stale_if_any_root_that_it_read_has_changed_or_appeared(store, changed):
+    store.feed([write(f"k{n}", 1) for n in range(1200)])
+    view = View(store.connection)
+    view.roots([names.id_of("t", "w", f"k{n}") for n in range(3300)])
+    work = Commit(extra=[("SET", keys.VERIFIED, "written")])
+    store.applier.submit(Commit(), view)
+    store.take(write(f"k{changed}", 2))
+    with pytest.raises(Stale):
+        store.applier.submit(work, view)
+    assert store.connection.call("GET", keys.VERIFIED) is None
 
 
 def test_a_former_owner_writes_nothing(store):

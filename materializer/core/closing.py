@@ -20,11 +20,7 @@ def close(ledger: Ledger) -> Changes:
     """The ledger must not be used afterwards."""
     changes = ledger.changes
     for id_, memory in ledger.edited.items():
-        if id_ in ledger.lineages:
-            for lineage in ledger.lineages[id_].values():
-                heads.choose_winner(lineage)
-                lineage.write_to(changes)
-        _recount(changes, id_, memory, ledger.now_ms)
+        _sum_up(ledger, id_, memory)
         if memory.is_listed != bool(memory.generations and memory.names):
             memory.is_listed ^= True
             index = changes.added if memory.is_listed else changes.removed
@@ -37,6 +33,23 @@ def close(ledger: Ledger) -> Changes:
             changes.added["agenda", tenant], changes.removed["agenda", tenant] = added, removed
             changes.agendas[tenant] = agenda.is_open
     return changes
+
+
+def close_early(ledger: Ledger, id_: Id) -> None:
+    """Close one edited memory between events, if only its root changes. Only speed depends on it."""
+    memory = ledger.edited[id_]
+    if memory.is_listed and None not in [state.rows for state in memory.generations.values()]:
+        _sum_up(ledger, id_, memory)
+        del ledger.edited[id_], ledger.lineages[id_]
+        ledger.put_away(id_, is_changed=True)
+
+
+def _sum_up(ledger: Ledger, id_: Id, memory: Memory) -> None:
+    if id_ in ledger.lineages:
+        for lineage in ledger.lineages[id_].values():
+            heads.choose_winner(lineage)
+            lineage.write_to(ledger.changes)
+    _recount(ledger.changes, id_, memory, ledger.now_ms)
 
 
 def _pack_roots(ledger: Ledger) -> None:

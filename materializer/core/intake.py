@@ -8,6 +8,7 @@ from materializer.core import (
     archiving,
     bodies,
     buffering,
+    closing,
     forgetting,
     invalidation,
     joining,
@@ -75,6 +76,7 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
         if generation not in known and len(known) >= limits.OPEN_GENERATIONS:
             return Verdict("quarantined", "buffer_full")
 
+    was_open = id_ in ledger.edited
     lineage = ledger.edit_lineage(id_, generation)
     if not lineage.memory.names:
         lineage.memory.names = event.names
@@ -87,6 +89,8 @@ def receive(ledger: Ledger, event: MemoryEvent, id_: Id) -> Verdict:
         outcome, reason = "applied", "invalidated"
     else:
         outcome, reason = "duplicate", "already_invalid"
+    if not was_open:
+        closing.close_early(ledger, id_)
     return Verdict(outcome, reason, old_revision, lineage.state.top)
 
 

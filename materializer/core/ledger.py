@@ -92,7 +92,7 @@ class Ledger:
             if len(packed) > limits.INLINE_BYTES or memory.has_vector:
                 memory.digest = before
                 self.edited[id_] = self._memories[id_] = memory
-            else:
+            elif packed != self.packed[id_]:
                 self.packed[id_] = self.changes.roots[id_] = packed
                 self.changes.digest ^= int.from_bytes(before) ^ int.from_bytes(memory.digest)
 

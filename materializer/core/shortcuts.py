@@ -1,6 +1,6 @@
 """Shortcuts for the two commonest events: a plain write on top of the only head, and its redelivery.
 
-They decide nothing of their own. Whenever one applies, `joining` would have stored the same bytes and given
+They decide nothing of their own. Whenever one applies, `joining` would have stored the same records and given
 the same label, and a test holds them to that. They work on packed rows, and mostly open no lineage.
 """
 

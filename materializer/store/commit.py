@@ -95,7 +95,7 @@ def submit(
         arguments += command
 
     script = _ERASING_COMMIT if commit.frees_memory else _COMMIT
-    read = [*present, *view.stamps.keys() - present.keys()]
+    read = [*present, *[key for key in view.stamps if key not in present]]
     reply = connection.run(script, [*_FIXED_KEYS, *read], arguments, commit.meanwhile)
     if reply != b"done":
         raise Stale if reply == b"stale" else Fenced

@@ -63,17 +63,18 @@ def _judge(results, p99_ms):
     ]
 
 
-def scale(kafka, url, _):
-    """Writes in order, at ten times the events and memories: one run, between two at the usual size."""
+def scale(kafka, url, options):
+    """Writes in order, at ten times the events and memories, in turns with the usual size."""
     topics = {times: kafka.create_topic(partitions=6) for times in (1, 10)}
     for times, topic in topics.items():
         harness.publish(kafka, topic, workloads.in_order(times * MEMORIES, EVENTS // MEMORIES))
-    first, large, last = (
-        harness.drain("materializer", kafka, topics[n], url, n * EVENTS) for n in (1, 10, 1)
-    )
-    kafka.delete_topic(topics[10])
-    small = _show("1x", [first, last], MEMORIES)
-    _show("10x", [large], 10 * MEMORIES)
+    rounds = [
+        {n: harness.drain("materializer", kafka, topic, url, n * EVENTS) for n, topic in topics.items()}
+        for _ in range(options.rounds)
+    ]
+    for topic in topics.values():
+        kafka.delete_topic(topic)
+    small, large = (_show(f"{n}x", [each[n] for each in rounds], n * MEMORIES) for n in topics)
     speed, size = large.events_per_s / small.events_per_s, large.peak_mb / small.peak_mb
     return [
         target(f"{speed:.2f}x the speed; at least 0.8x", speed >= 0.8),

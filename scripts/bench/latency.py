@@ -11,7 +11,8 @@ from materializer.log.producer import event_producer
 from materializer.store.connection import Connection
 from scripts.bench import consumers, harness, workloads
 
-WARM_S, TIMED_S, PROBES_PER_S = 4, 8, 100
+WARM_S = 12  # Long enough for a JVM to compile its code, and to clear what piled up meanwhile.
+TIMED_S, PROBES_PER_S = 8, 100
 
 
 def measure(kafka, url, rates, rounds):
@@ -53,9 +54,8 @@ def _run(name, kafka, url, records, rate):
                     producer.produce(topic, records[number][1], records[number][0])
                     sent += 1
                     if number > WARM_S * rate and number % every == 0:
-                        probes.append(
-                            (number, started + number / rate)
-                        )  # When it was due, however late we are.
+                        due = started + number / rate  # However late we are.
+                        probes.append((number, due))
                 # Only the oldest is asked for, which can overstate the wait of those behind it.
                 while probes and is_readable(probes[0][0]):
                     waits.append((time.monotonic() - probes.popleft()[1]) * 1e3)
