@@ -187,6 +187,17 @@ def test_verify_raises_the_alarm_when_a_cascade_was_missed(store, monkeypatch):
     assert (verifier.everything(store.connection, lambda _: None).alarms, store.totals().alarms) == ({}, 0)
 
 
+@pytest.mark.parametrize("turns_a_beat", [1, 4, 10])
+def test_the_background_verifier_checks_every_memory_in_short_steps(store, monkeypatch, turns_a_beat):
+    store.feed([write(f"k{n}", 1) for n in range(1000)])
+    steps, look, background = [], verifier._look, verifier.Verifier(store.connection)
+    monkeypatch.setattr(verifier, "_look", lambda given, ids: steps.append(ids) or look(given, ids))
+    for turn in range(max(6 * turns_a_beat, 24)):
+        background.step(is_due=turn % turns_a_beat == 0)
+    assert {id_ for ids in steps for id_ in ids} == {names.id_of("t", "w", f"k{n}") for n in range(1000)}
+    assert max(map(len, steps)) <= 64
+
+
 def test_the_background_verifier_finds_a_dead_vector_and_a_rebuild_ends_the_alarm(replica):
     worker = replica.start()
     replica.await_read("k", "missing")

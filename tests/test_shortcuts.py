@@ -12,7 +12,7 @@ from materializer.store import keys
 from materializer.store.connection import fields
 from materializer.store.view import STAMP_BYTES
 from tests.histories import FUTURE, history
-from tests.support import fresh_store, index, sha, write
+from tests.support import forget, fresh_store, index, sha, write
 
 
 def comparable(rows):
@@ -102,3 +102,16 @@ def test_a_redelivery_rewrites_no_root_and_adds_nothing_to_the_feed(store):
     store.feed(events)
     assert store.connection.pipeline(look) == before
     assert store.totals().outcomes["duplicate"] == len(events)
+
+
+@pytest.mark.parametrize("given", [{}, {"expires_at": FUTURE}])
+@pytest.mark.parametrize("owner", [{}, {"workflow_id": None}])
+def test_a_write_that_shares_a_commit_with_its_owners_forget_is_never_stored(
+    store, monkeypatch, given, owner
+):
+    monkeypatch.setattr(limits, "CASCADE_STEP", 2)
+    written = [f"k{n}" for n in range(40)]
+    store.feed([write(key, 1) for key in written])
+    store.take(*[write(key, 2, "a secret", **given) for key in written], forget(None, **owner))
+    roots = store.connection.call("MGET", *store.connection.call("KEYS", keys.ROOT + b"*"))
+    assert not [root for root in roots if b"a secret" in root]

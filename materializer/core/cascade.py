@@ -53,10 +53,11 @@ def _run(ledger: Ledger, task: Task) -> None:
         for link in _next_page(ledger, "links", task):
             provenance.uncite(ledger, link[NODE_BYTES:], link[:NODE_BYTES])
     else:
-        # Records made in this unit of work are not in the catalog yet.
         ids = _next_page(ledger, "catalog", task)
         ledger.prefetch(ids)
-        for id_ in {*ids, *[id_ for id_ in ledger.edited if task.start < id_ < task.end]}:
+        # What this unit of work wrote goes at once. It may not be in the catalog, and must not be stored.
+        written = (*ledger.edited, *ledger.changes.roots)
+        for id_ in {*ids, *[id_ for id_ in written if task.start < id_ < task.end]}:
             forgetting.sweep(ledger, id_)
 
 

@@ -36,7 +36,7 @@ def close(ledger: Ledger) -> Changes:
 
 
 def close_early(ledger: Ledger, id_: Id) -> None:
-    """Close one edited memory between events, if only its root changes. Only speed depends on it."""
+    """For speed, close a memory between events as the end of a batch would, if only its root changes."""
     memory = ledger.edited[id_]
     if memory.is_listed and None not in [state.rows for state in memory.generations.values()]:
         _sum_up(ledger, id_, memory)

@@ -47,10 +47,13 @@ class Verifier:
         self._connection = connection
         self._slices: Iterator[list[Id]] = iter(())
         self._left: list[Id] = []
+        self._is_due = False
 
-    def step(self, may_take_more: bool) -> None:
-        """Check a few more of the slice in hand. With none left, take the next slice if it may."""
-        if may_take_more and not self._left:
+    def step(self, is_due: bool) -> None:
+        """Check a few more of the slice in hand. `is_due` lets it take one more slice after that."""
+        self._is_due |= is_due
+        if self._is_due and not self._left:
+            self._is_due = False
             if (taken := next(self._slices, None)) is None:
                 start = self._connection.call("GET", keys.VERIFIED) or b""
                 self._slices = _slices(self._connection, start, keeps_place=True)

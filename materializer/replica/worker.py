@@ -152,7 +152,7 @@ class Worker:
                 repairer.step(self._connection, self._outbox, self._settings.repair_after_ms)
                 if self._settings.settles_forks:
                     settler.step(self._connection, self._outbox)
-            verifier.step(may_take_more=has_beaten)
+            verifier.step(is_due=has_beaten)
         if fetched.messages or self._does_chores():
             self._has_vectors = indexer.step(self._connection)
         if (self._has_chores or time.monotonic() >= self._chores_at) and self._does_chores():

@@ -15,7 +15,7 @@ import redis
 from confluent_kafka import Consumer
 from fastavro import parse_schema, schemaless_reader
 
-from materializer.core.events import parse_event
+from materializer.core.events import parse_record
 from materializer.log.framing import HEADER
 
 SCHEMA = parse_schema(json.loads(files("materializer.log").joinpath("memory_event.avsc").read_bytes()))
@@ -65,7 +65,7 @@ def textbook(client):
 
     def handle(messages):
         for message in messages:
-            event = parse_event(decode(message))
+            event = parse_record(decode(message))
             key = f"{event.tenant_id}:{event.workflow_id}:{event.memory_key}"
             script([key, f"{key}:operations"], [event.revision or 0, event.content or "", event.operation_id])
 
