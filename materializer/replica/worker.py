@@ -34,6 +34,7 @@ log = structlog.get_logger()
 
 _IDLE_WAIT_S: Final = 0.1
 _BEAT_WAIT_S: Final = 0.01
+_VERIFY_WAIT_S: Final = 0.09  # Lets events catch up between the verifier's steps, and delays no idle turn.
 _BACKOFF_MIN_S: Final = 0.1
 _BACKOFF_MAX_S: Final = 3.0
 _FENCED_WAIT_S: Final = 1.5  # Long enough to hear from the group whether the partitions are still ours.
@@ -69,7 +70,7 @@ class Worker:
         self._topics: dict[str, Topic | None] = {}
         self._has_chores = self._has_garbage = self._has_vectors = False
         self._backoff_s = _BACKOFF_MIN_S
-        self._claim_at = self._chores_at = 0.0
+        self._claim_at = self._chores_at = self._verify_at = 0.0
 
     def run(self, should_stop: Callable[[], bool]) -> None:
         """Waits out any outage. Raises Refused when the set-up is unsafe."""
@@ -152,7 +153,9 @@ class Worker:
                 repairer.step(self._connection, self._outbox, self._settings.repair_after_ms)
                 if self._settings.settles_forks:
                     settler.step(self._connection, self._outbox)
-            verifier.step(is_due=has_beaten)
+            if has_beaten or time.monotonic() >= self._verify_at:
+                verifier.step(is_due=has_beaten)
+                self._verify_at = time.monotonic() + _VERIFY_WAIT_S
         if fetched.messages or self._does_chores():
             self._has_vectors = indexer.step(self._connection)
         if (self._has_chores or time.monotonic() >= self._chores_at) and self._does_chores():
