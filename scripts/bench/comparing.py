@@ -37,11 +37,12 @@ def peers(kafka, url, options):
 def _show(name, runs, memories):
     run = harness.Run(*map(median, zip(*[vars(each).values() for each in runs], strict=True)))
     speeds = sorted(each.events_per_s for each in runs)
+    each_memory = (run.redis_bytes - run.trail_bytes) / memories
     print(
         f"    {name:<12} {run.events_per_s:>7,.0f} events/s ({speeds[0]:,.0f} to {speeds[-1]:,.0f})"
         f"  CPU {run.cpu_us:.1f} us, in Redis {run.redis_cpu_us:.1f} us  peak {run.peak_mb:.0f} MB"
-        f"  {(run.redis_bytes - run.trail_bytes) / memories:,.0f} bytes a memory,"
-        f" and {run.trail_bytes / 1e6:.0f} MB of trail",
+        f"  {run.trail_bytes / 1e6:.0f} MB of trail",
+        f" {each_memory:,.0f} bytes a memory" if memories > 1 else "",  # One is lost in Redis's own overhead.
         flush=True,
     )
     return run
