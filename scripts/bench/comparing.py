@@ -41,7 +41,7 @@ def _show(name, runs, memories):
     print(
         f"    {name:<12} {run.events_per_s:>7,.0f} events/s ({speeds[0]:,.0f} to {speeds[-1]:,.0f})"
         f"  CPU {run.cpu_us:.1f} us, in Redis {run.redis_cpu_us:.1f} us  peak {run.peak_mb:.0f} MB"
-        f"  {run.trail_bytes / 1e6:.0f} MB of trail",
+        f"  {run.trail_bytes / 1e6:z.0f} MB of trail",
         f" {each_memory:,.0f} bytes a memory" if memories > 1 else "",  # One is lost in Redis's own overhead.
         flush=True,
     )
