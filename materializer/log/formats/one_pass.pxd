@@ -31,9 +31,11 @@ cdef class Float(Reader):
 
 cdef class String(Reader):
     cdef Py_ssize_t shortest, longest
-    cdef bint to_lower
-    cdef object matches
     @cython.locals(text=str)
+    cdef read(self, Cursor cursor)
+
+cdef class Hex(Reader):
+    cdef int64_t digits
     cdef read(self, Cursor cursor)
 
 cdef class Enum(Reader):

@@ -4,7 +4,7 @@ They know no rule of their own: `one_pass_plan` hands them the limits, under pyd
 allocates only for bytes that are there, whatever a length claims.
 """
 
-import re
+from binascii import unhexlify
 from collections.abc import Callable, Sequence
 from struct import unpack_from
 from typing import Any
@@ -99,20 +99,28 @@ class Float(Reader):
 
 
 class String(Reader):
-    def __init__(
-        self, min_length: int = 0, max_length: int = 2**31 - 1, pattern: str = "", to_lower: bool = False
-    ) -> None:
-        self.shortest, self.longest, self.to_lower = min_length, max_length, to_lower
-        self.matches = re.compile(pattern).fullmatch if pattern else None
+    def __init__(self, min_length: int = 0, max_length: int = 2**31 - 1) -> None:
+        self.shortest, self.longest = min_length, max_length
 
     def read(self, cursor: Cursor) -> Any:
         start = cursor.skip(cursor.number())
         text = cursor.data[start : cursor.at].decode("utf-8")
         if not self.shortest <= len(text) <= self.longest:
             raise Unfit
-        if self.matches is not None and self.matches(text) is None:
+        return text
+
+
+class Hex(Reader):
+    """Reads a string of so many hex digits, in lower case."""
+
+    def __init__(self, digits: int) -> None:
+        self.digits = digits
+
+    def read(self, cursor: Cursor) -> Any:
+        if cursor.number() != self.digits:
             raise Unfit
-        return text.lower() if self.to_lower else text
+        start = cursor.skip(self.digits)
+        return unhexlify(cursor.data[start : cursor.at]).hex()
 
 
 class Enum(Reader):

@@ -3,10 +3,13 @@
 A type or a rule that the readers lack is an error on import, so no rule can be skipped unnoticed.
 """
 
-from typing import Any
+import re
+from typing import Any, Final
 
 from materializer.core.model.events import FIELD_RULES, MemoryEvent
 from materializer.log.formats import one_pass
+
+_HEX: Final = re.compile(r"\^\[0-9a-fA-F\]\{(\d+)\}\$")  # Matches the pattern of a hash or a digest.
 
 
 def event_reader(schema: Any) -> one_pass.Reader:
@@ -24,6 +27,9 @@ def _reader(avro: Any, rule: Any) -> one_pass.Reader:
             return one_pass.Long(**limits)
         case "float", {"type": "float", "allow_inf_nan": False, **limits}:
             return one_pass.Float(**limits)
+        case "string", {"type": "str", "pattern": pattern, "to_lower": True, **rest} if not rest:
+            if digits := _HEX.fullmatch(pattern):
+                return one_pass.Hex(int(digits[1]))
         case "string", {"type": "str", **limits}:
             return one_pass.String(**limits)
         case {"type": "enum", "symbols": symbols}, {"type": "literal", "expected": expected}:
