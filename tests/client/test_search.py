@@ -1,6 +1,7 @@
 """Vector search, `filter_current` and the verifier. The index is updated by hand, so that it can be stale."""
 
 import math
+import operator
 import os
 import random
 from dataclasses import replace
@@ -13,7 +14,7 @@ from materializer.core.rules import provenance
 from materializer.replica.background import indexer, verifier
 from materializer.sandbox.programs import install_program
 from materializer.sandbox.redis_server import RedisServer
-from materializer.store import keys
+from materializer.store import keys, meta
 from materializer.store.client.connection import Connection
 from materializer.store.memories import vectors
 from tests.client.test_receipts import MINUTE
@@ -176,6 +177,46 @@ def test_the_index_is_rebuilt_from_the_memories(store):
     assert cli_json("index", "rebuild", "t", "--redis", store.url) == (0, {"vectors": 299})
     assert cli_json("index", "rebuild", "--redis", store.url) == (0, {"vectors": 300})
     assert found(Memories("t", redis=store.url).search(at(0), k=1)) == ["1"]
+
+
+def unit_vectors(count, dimension):
+    rng = random.Random(1)
+    drawn = [[rng.gauss() for _ in range(dimension)] for _ in range(count)]
+    return [[number / length for number in each] for each in drawn for length in [math.hypot(*each)]]
+
+
+def quantization(store, dimension):
+    info = store.connection.call("VINFO", keys.vectors(vectors.set_name(names.id_of("t"), dimension)))
+    return info[info.index(b"quant-type") + 1]
+
+
+@pytest.mark.parametrize(
+    ("level", "dimension", "kind", "error"),
+    [(1, 384, b"f32", 1e-5), (2, 127, b"f32", 1e-5), (2, 128, b"int8", 0.005), (2, 384, b"int8", 0.005)],
+)
+def test_the_index_rounds_only_long_vectors_and_only_at_level_2(redis_url, level, dimension, kind, error):
+    with Connection(redis_url) as connection:
+        meta.open_for_writing(connection, "test", level)
+    store, embeddings = Store(redis_url), unit_vectors(50, dimension)
+    store.feed([write(str(n), 1, embedding=each) for n, each in enumerate(embeddings)])
+    update_index(store)
+    hits = Memories("t", redis=store.url).search(embeddings[7], k=50)
+    exact = [sum(map(operator.mul, embeddings[7], embeddings[int(hit.memory_key)])) for hit in hits]
+    assert (quantization(store, dimension), found(hits)[0], len(hits)) == (kind, "7", 50)
+    assert [hit.score for hit in hits] == pytest.approx(exact, abs=error)
+
+
+def test_an_index_from_level_1_takes_new_vectors_as_it_is_until_it_is_rebuilt(store, monkeypatch):
+    embeddings = unit_vectors(2, 384)
+    with monkeypatch.context() as patch:
+        patch.setattr(vectors, "_QUANTIZED_LEVEL", 3)
+        store.feed([write("old", 1, embedding=embeddings[0])])
+        update_index(store)
+    store.feed([write("new", 1, embedding=embeddings[1])])
+    update_index(store)
+    assert (quantization(store, 384), size(store, dimension=384)) == (b"f32", 2)
+    assert cli_json("index", "rebuild", "--redis", store.url) == (0, {"vectors": 2})
+    assert quantization(store, 384) == b"int8"
 
 
 def test_filter_current_checks_hits_of_another_index_in_one_round_trip(store, monkeypatch):

@@ -8,13 +8,16 @@ from materializer.core.model import names
 from materializer.core.model.names import TENANT_BYTES, Id
 from materializer.core.query.search_entry import IndexEntry
 from materializer.errors import Unavailable
-from materializer.store import keys
+from materializer.store import keys, meta
 from materializer.store.client.connection import Command, Connection, LuaScript
 from materializer.store.memories.view import ABSENT
 
 _ADD: Final = LuaScript("index")
 _REMOVE: Final = LuaScript("index", "allow-oom")
 _LACK_WITHATTRIBS: Final[WeakSet[Connection]] = WeakSet()  # Their server is Redis 8.0.0 to 8.0.2.
+# A memory holds its exact embedding. From this format level on, the index has 8 bits for each dimension.
+_QUANTIZED_LEVEL: Final = 2
+_QUANTIZED_DIMENSIONS: Final = 128  # With fewer it would save little, and rounding would change the ranking.
 
 
 def is_supported(connection: Connection) -> bool:
@@ -51,13 +54,15 @@ def update(connection: Connection, entries: Mapping[Id, tuple[bytes, IndexEntry 
     stamp, nothing changes for that memory. Each has a script call of its own, so that reads fit in between.
     """
     sets, calls = _sets_by_tenant(connection, entries), []
+    may_quantize = meta.load(connection).format >= _QUANTIZED_LEVEL
     for id_, (stamp, entry) in entries.items():
-        tenant = id_[:TENANT_BYTES]
-        target = set_name(tenant, len(entry.vector) // 4 if entry else 0)
+        tenant, dimension = id_[:TENANT_BYTES], len(entry.vector) // 4 if entry else 0
+        target = set_name(tenant, dimension)
         others = [name for name in sets[tenant] if name != target]
         touched = [keys.ROOT + id_, keys.TO_INDEX, keys.VECTOR_SETS, *map(keys.vectors, (target, *others))]
-        arguments: Command = [id_, b"" if stamp == ABSENT else stamp, target, *(entry or (b"", b"")), *others]
-        calls.append((_ADD if entry else _REMOVE, touched, arguments))
+        arguments: Command = [id_, b"" if stamp == ABSENT else stamp, target, *(entry or (b"", b""))]
+        quantization = "Q8" if may_quantize and dimension >= _QUANTIZED_DIMENSIONS else "NOQUANT"
+        calls.append((_ADD if entry else _REMOVE, touched, [*arguments, quantization, *others]))
     connection.run_each(calls)
 
 
