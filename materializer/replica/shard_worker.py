@@ -3,12 +3,13 @@
 import random
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from contextlib import contextmanager, suppress
 from typing import Final, NamedTuple
 
 import structlog
 
+from materializer.core.model import limits
 from materializer.errors import Refused, Unavailable
 from materializer.log.kafka.topics import Topic
 from materializer.log.kafka.worker_producer import WorkerProducer
@@ -31,6 +32,8 @@ log = structlog.get_logger()
 
 IDLE_WAIT_S: Final = 0.1
 _JOBS_S: Final = 0.2
+_INDEX_S: Final = 1.0  # The indexer starts no step after this, so that a worker can stop soon.
+_GLANCE_S: Final = 0.005  # Too short to hold up a live write, and long enough that the loop does not spin.
 _POLL_S: Final = 0.5  # The longest pause between two looks for background work in one of many shards.
 _VERIFY_WAIT_S: Final = 0.09  # Lets events catch up between the verifier's steps, and delays no idle turn.
 _BACKOFF_MIN_S: Final = 0.1
@@ -64,6 +67,7 @@ class ShardWorker:
         self.jobs: Jobs | None = None
         self.new_records = 0  # Applied since the indexer last ran.
         self.probe: Future[None] | None = None  # See `ask`.
+        self._indexing: Future[bool] | None = None  # See `_index`.
         self._settings, self._producer, self._all = settings, producer, all_
         self._log_fields = {"shard": connection.shard.number} if connection.is_part else {}
         self._has_background_work = self._has_more_to_collect = self._has_more_to_index = False
@@ -132,7 +136,7 @@ class ShardWorker:
         """Give up the claim, and claim again after `wait_s`."""
         if self.jobs is not None:
             self.jobs.ownership.is_released = True
-        self.jobs = None
+        self.jobs = self._indexing = None
         self._has_background_work = self._has_more_to_collect = self._has_more_to_index = False
         self._claim_at = time.monotonic() + wait_s
 
@@ -161,7 +165,12 @@ class ShardWorker:
             answer.result()
         settings, home = self._settings, self._settings.topics[0]
         applier = Applier(
-            self.connection, settings.replica, settings.audit, home=home, on_quarantine=_log_quarantine
+            self.connection,
+            settings.replica,
+            settings.audit,
+            home=home,
+            on_quarantine=_log_quarantine,
+            cache_bytes=limits.CACHE_BYTES // self.connection.shard.of,
         )
         if self._backoff_s > _BACKOFF_MIN_S:
             # Erasure needs no Kafka, and frees room in a Redis that is too full to take a claim.
@@ -182,7 +191,7 @@ class ShardWorker:
             offsets = {str(each): at.offset for each, at in ownership.positions.items()}
             log.info("claimed", offsets=offsets, format_level=applier.meta.format)
 
-    def work(self, jobs: Jobs, does_background_work: bool) -> None:
+    def work(self, jobs: Jobs, does_background_work: bool, threads: Executor) -> None:
         """Give each background job one bounded step."""
         ownership, beat, collector, verifier = jobs
         if has_beaten := beat.count > self._beats_seen:
@@ -206,25 +215,39 @@ class ShardWorker:
             self._has_background_work or time.monotonic() >= self._background_work_at
         )
         if is_due or self.new_records or self._has_more_to_index:
-            self._index()
+            self._index(threads)
         if is_due:
             self._has_background_work = _do_background_work(ownership.applier)
             self._background_work_at = time.monotonic() + min(IDLE_WAIT_S * self.connection.shard.of, _POLL_S)
 
-    def _index(self) -> None:
-        """Index as many memories as the new records can have queued, but not for so long that a beat is late.
+    def _index(self, threads: Executor) -> None:
+        """Have another thread index as many memories as the new records can have queued.
 
-        An older backlog thus gets one step a turn, and does not hold up the writes that arrive meanwhile.
+        Redis then adds the vectors while the next fetch is applied. After new records it first waits for the
+        last turn's indexing, so that the index keeps pace, but not for so long that a beat is late.
         """
+        if self._indexing is not None:
+            if not wait([self._indexing], _JOBS_S if self.new_records >= indexer.STEP else _GLANCE_S).done:
+                return
+            self._has_more_to_index = self._indexing.result()
         steps, self.new_records = 1 + self.new_records // indexer.STEP, 0
-        deadline = time.monotonic() + _JOBS_S
-        for _ in range(steps):
-            self._has_more_to_index = indexer.step(self.connection)
-            if not self._has_more_to_index or time.monotonic() > deadline:
-                break
+        self._indexing = threads.submit(_run_indexer, self.connection, steps)
 
 
-def work_in_turn(shards: Sequence[ShardWorker], last: int, does_background_work: bool) -> int:
+def _run_indexer(connection: Connection, steps: int) -> bool:
+    """Take up to this many steps of the indexer. Return whether more may be queued."""
+    deadline = time.monotonic() + _INDEX_S
+    for _ in range(steps):
+        if not indexer.step(connection):
+            return False
+        if time.monotonic() > deadline:
+            break
+    return True
+
+
+def work_in_turn(
+    shards: Sequence[ShardWorker], last: int, does_background_work: bool, threads: Executor
+) -> int:
     """Step the jobs of the shards after number `last`, but not for so long that a beat is late.
 
     Returns the number of the shard that it stopped at.
@@ -234,7 +257,7 @@ def work_in_turn(shards: Sequence[ShardWorker], last: int, does_background_work:
         last = (last + 1) % len(shards)
         if (jobs := shards[last].jobs) is not None:
             with shards[last].attempt():
-                shards[last].work(jobs, does_background_work)
+                shards[last].work(jobs, does_background_work, threads)
         if time.monotonic() > deadline:
             break
     return last

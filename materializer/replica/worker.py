@@ -47,7 +47,7 @@ class Worker:
         self._admin = Topics(settings.kafka)
         self._consumer = GroupConsumer(settings.kafka, f"materializer.{settings.replica}", settings.topics)
         self._producer = WorkerProducer(settings.kafka, settings.topics[0])
-        self._background = ThreadPoolExecutor(MOST_SHARDS)  # For calls that wait, on all shards at once.
+        self._background = ThreadPoolExecutor(2 * MOST_SHARDS)  # For each shard: its indexer, and a call.
         self._front = Cursor(self._consumer)
         self._rear: Cursor | None = None  # Made when it is first needed.
         self._shards: list[ShardWorker] = []
@@ -166,7 +166,7 @@ class Worker:
         # More workers would only make each other's commits stale.
         assigned = self._consumer.assigned
         does_background_work = not assigned or any(partition.number == 0 for partition in assigned)
-        self._turn = work_in_turn(self._shards, self._turn, does_background_work)
+        self._turn = work_in_turn(self._shards, self._turn, does_background_work, self._background)
 
     def _catch_up(self, rear: Cursor) -> None:
         """Feed the shards that are behind the front, and stop the rear cursor once there are none."""

@@ -1,8 +1,12 @@
 """How much a worker indexes in one turn. `tests/client/test_search.py` tests what the index holds."""
 
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 
 from materializer.core.model import names
+from materializer.errors import Unavailable
 from materializer.replica import shard_worker
 from materializer.replica.background import indexer
 from materializer.store.memories import vectors
@@ -15,17 +19,36 @@ def embedded(count):
 
 @pytest.mark.parametrize(
     ("new_records", "seconds", "indexed"),
-    [(200, 3600, 200), (0, 3600, indexer.STEP), (200, -1, indexer.STEP)],
+    [(600, 3600, 600), (0, 3600, indexer.STEP), (600, -1, indexer.STEP)],
     ids=["all that a fetch brought", "one step of an older backlog", "one step once time is up"],
 )
 def test_one_turn_indexes(store, monkeypatch, new_records, seconds, indexed):
-    store.feed(embedded(200))
-    monkeypatch.setattr(shard_worker, "_JOBS_S", seconds)
+    store.feed(embedded(600))
+    monkeypatch.setattr(shard_worker, "_INDEX_S", seconds)
     shard = shard_worker.ShardWorker(None, store.connection, None, [])
     shard.new_records = new_records
-    shard._index()
+    with ThreadPoolExecutor() as threads:
+        shard._index(threads)
     assert vectors.count(store.connection, b"") == indexed
-    assert len(vectors.queued(store.connection, 1000)) == 200 - indexed
+    assert len(vectors.queued(store.connection, 1000)) == 600 - indexed
+
+
+def test_a_slow_indexer_holds_up_no_turn_and_its_failure_reaches_a_later_one(store, monkeypatch):
+    may_fail, steps = threading.Event(), []
+
+    def fail_late(_):
+        steps.append(may_fail.wait(60))
+        raise Unavailable("Redis is away")
+
+    monkeypatch.setattr(indexer, "step", fail_late)
+    shard = shard_worker.ShardWorker(None, store.connection, None, [])
+    with ThreadPoolExecutor() as threads:
+        for _ in range(3):
+            shard._index(threads)
+        may_fail.set()
+    assert steps == [True]
+    with pytest.raises(Unavailable, match="away"):
+        shard._index(threads)
 
 
 @pytest.mark.parametrize("has_scripts", [True, False])

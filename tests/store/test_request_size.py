@@ -7,8 +7,10 @@ from materializer.core.model import limits
 from materializer.core.model.events import parse_event
 from materializer.errors import Unavailable
 from materializer.log.formats import event_codec
+from materializer.store import keys
 from materializer.store.client import request_size
 from materializer.store.client.connection import Connection
+from materializer.store.memories.commit import Commit
 from materializer.store.records import receipts
 from tests.support.events import Store, forget, fresh_store, write
 from tests.support.limited_redis import LimitedRedis
@@ -53,6 +55,17 @@ def test_no_commit_has_more_than_3999_arguments(redis_url, events):
     with LimitedRedis(redis_url) as proxy:
         assert outcome_of(proxy.url, events) == expected
     assert (proxy.refusals, expected[1]) == (0, len(events))
+
+
+@pytest.mark.parametrize("size", [1, 300], ids=["joined", "each apart, unless they are too many"])
+@pytest.mark.parametrize("count", [100, 5000])
+def test_joined_arguments_arrive_as_they_were(redis_url, size, count):
+    values = [b"", *[b"%d\xff" % n * size for n in range(count)], *[b"short"] * 4000]
+    pushes = [("RPUSH", keys.VERIFIED, *values[at : at + 1000]) for at in range(0, len(values), 1000)]
+    with LimitedRedis(redis_url) as proxy:
+        store = Store(proxy.url)
+        store.applier.submit(Commit(extra=pushes))
+        assert (store.connection.call("LRANGE", keys.VERIFIED, 0, -1), proxy.refusals) == (values, 0)
 
 
 def test_a_batch_with_too_many_keys_is_split_before_it_is_sent(redis_url, monkeypatch):

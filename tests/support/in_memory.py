@@ -75,6 +75,12 @@ class InMemoryState:
         tenant = b"" if index == "catalog" else start[: names.TENANT_BYTES]  # All tenants share the catalog.
         return _between(self._indexes[index, tenant], start, end, limit)
 
+    def prefetch_members(self, index, ranges):
+        return []
+
+    def prefetch_open_tasks(self, tenants):
+        pass
+
     def has_open_tasks(self, tenant):
         return tenant in self.open_tenants
 

@@ -29,6 +29,10 @@ CASCADE_STEP = 1000  # Memories and revisions that one step of a cascade visits.
 COLLECTION_STEP = 250  # Tombstones and invalidations that one step collects.
 INLINE_BYTES = 4096  # Of a memory's root record. Past this its rows move to a hash of their own.
 
+# Root records that a worker keeps, so that it need not fetch them again.
+CACHE_BYTES = 64 * 1024 * 1024  # Its shards share this equally.
+CACHE_SECONDS = 60  # Then it starts empty, so it does not keep content that another worker has erased.
+
 # Sources that a read checks while a cascade is open. Past this the read searches forward from the cascade,
 # and says `unproven` if that fails too.
 READ_WALK = 4096

@@ -1,6 +1,7 @@
 """What the search index holds for a memory. An entry is only a hint: every hit is checked in the lineage."""
 
 from array import array
+from collections.abc import Sequence
 from typing import Final, NamedTuple
 
 from msgspec import Struct, json
@@ -9,6 +10,7 @@ from materializer.core.model import names
 from materializer.core.model.names import Id
 from materializer.core.model.records import EMBEDDING
 from materializer.core.query import reads
+from materializer.core.txn.lineage import body_key
 from materializer.core.txn.transaction import Transaction
 
 # Filters compare numbers, so no name is ever part of an expression. Six bytes are exact in a double.
@@ -28,6 +30,14 @@ class IndexedVersion(Struct):
 class IndexEntry(NamedTuple):
     vector: bytes  # Little-endian 32-bit floats.
     attributes: bytes  # JSON: the `IndexedVersion`, and what filters compare.
+
+
+def prefetch_embeddings(txn: Transaction, ids: Sequence[Id]) -> None:
+    """Fetch the rows that `index_entry` needs for these memories in one round trip."""
+    lineages = filter(None, [reads.live_lineage(txn, id_) for id_ in ids])
+    txn.prefetch_rows(
+        {each: [body_key(EMBEDDING, *each.state.winner)] for each in lineages if each.state.winner}
+    )
 
 
 def index_entry(txn: Transaction, id_: Id) -> IndexEntry | None:

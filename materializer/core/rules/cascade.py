@@ -27,14 +27,27 @@ from materializer.core.txn.task_queue import (
 from materializer.core.txn.transaction import Transaction
 
 _LINKS_PER_PAGE: Final = 64  # Each may be a block of links.
+_PREFETCHED_RANGES: Final = 256
 
 
 def advance(txn: Transaction, tenants: Iterable[Id] = ()) -> None:
     """Run tasks while steps are left: those of the transaction's open queues, then those of `tenants`."""
+    _prefetch_reviews(txn)
     for tenant in [*txn.task_queues, *tenants]:
         while txn.steps_left > 0 and (task := txn.task_queue(tenant).take()):
             _run(txn, task)
             txn.steps_left -= 1
+
+
+def _prefetch_reviews(txn: Transaction) -> None:
+    """Load what the planned reviews need together, where each would take round trips of its own.
+
+    Catching up plans many small ones, because a source can be in a partition that is read later.
+    """
+    ranges = [each for queue in txn.task_queues.values() for each in queue.citation_ranges()]
+    if len(ranges := ranges[: min(_PREFETCHED_RANGES, max(0, txn.steps_left))]) > 1:
+        citations = txn.stored.prefetch_members("citations", ranges)
+        provenance.prefetch(txn, {citation[NODE_BYTES:] for citation in citations})
 
 
 def erase_expired(txn: Transaction, nodes: Collection[Node]) -> None:

@@ -43,6 +43,12 @@ class StoredState(Protocol):
     def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
         """Return the first members strictly between two bounds. Both start with one tenant's ID."""
 
+    def prefetch_members(self, index: Index, ranges: Sequence[tuple[bytes, bytes]]) -> list[bytes]:
+        """Read those of the ranges that are short in one round trip, for `members`. Return what they hold."""
+
+    def prefetch_open_tasks(self, tenants: Sequence[Id]) -> None:
+        """Read what `has_open_tasks` needs for these tenants in one round trip."""
+
     def has_open_tasks(self, tenant: Id) -> bool:
         """Return whether a cascade of the tenant is unfinished."""
 

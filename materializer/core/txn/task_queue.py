@@ -64,6 +64,11 @@ class TaskQueue:
             return self._assessments.popitem()[0]
         return None
 
+    def citation_ranges(self) -> list[tuple[bytes, bytes]]:
+        """Return the bounds of each task that reviews a range of citations."""
+        reviews = [task for task in self._urgent if task.kind == REVIEW]
+        return [(task.start, task.end) for task in reviews if task.end not in (TO_HEIRS, *TAGGING)]
+
     @property
     def is_open(self) -> bool:
         return bool(self._urgent or self._assessments or self._more_stored)

@@ -179,6 +179,8 @@ class Transaction:
 
     def task_queue(self, tenant: Id) -> TaskQueue:
         if tenant not in self.task_queues:
+            if len(self.task_queues) == 1:  # Where there is a second, more usually follow.
+                self.stored.prefetch_open_tasks([id_ for id_ in self.packed if len(id_) == TENANT_BYTES])
             limit = limits.CASCADE_STEP
             page = self.stored.tasks(tenant, limit) if self.stored.has_open_tasks(tenant) else []
             self.task_queues[tenant] = TaskQueue(page, len(page) == limit)

@@ -30,6 +30,7 @@ from materializer.store.client.connection import Command, Connection, Meanwhile
 from materializer.store.client.request_size import TooLarge, indivisible
 from materializer.store.memories import commit, due_work, integrity, waits
 from materializer.store.memories.commit import AuditLimits, Commit
+from materializer.store.memories.root_cache import RootCache
 from materializer.store.memories.view import Stale, View
 from materializer.store.records import (
     audit,
@@ -49,6 +50,7 @@ RULE_DETAILS: Final = {
     "retry_differs": "its operation_id was first seen with other content; a retry must repeat the content",
     "buffer_full": "too many writes of this memory are waiting; send what they wait for, then send it again",
 }
+_CACHE_PAUSE_S: Final = 5  # Workers that share memories lose one batch to the cache in this time, at most.
 
 
 class Applier:
@@ -66,8 +68,9 @@ class Applier:
         home: str | None = None,
         clock: Callable[[], int] | None = None,
         on_quarantine: Callable[[Quarantined], object] = lambda _: None,
+        cache_bytes: int = 0,
     ) -> None:
-        """`home` is the home topic, when the records come from Kafka."""
+        """`home` is the home topic, if the records come from Kafka. `cache_bytes` bounds its `RootCache`."""
         self.connection = connection
         self._audit_limits = audit_limits or AuditLimits()
         self._home, self._on_quarantine = home, on_quarantine
@@ -76,6 +79,12 @@ class Applier:
         self.meta, self.packed_meta = meta.open_for_writing(connection, replica, level)
         self._auditor = audit.Auditor(self.meta.audit_key)
         self._background_steps = limits.CASCADE_STEP
+        self._cache_bytes = cache_bytes
+        self._start_cache(cache_bytes, limits.CACHE_SECONDS)
+
+    def _start_cache(self, most_bytes: int, seconds: float) -> None:
+        """Replace the cache by an empty one. The first commit after `seconds` replaces it again."""
+        self._cache, self._cache_ends_at = RootCache(most_bytes), time.monotonic() + seconds
 
     def apply(self, records: Iterable[InputRecord]) -> None:
         """Commit the records in order, in as many commits as their size calls for.
@@ -96,6 +105,9 @@ class Applier:
                 self._commit_batch(batch, steps, meanwhile)
                 return
             except Stale:
+                if self._cache:  # It may be the only cause.
+                    self._start_cache(0, _CACHE_PAUSE_S)
+                    continue
                 # Another worker touches the same records. Less work fits between its commits.
                 time.sleep(random.uniform(0, 0.002))
             except TooLarge as error:
@@ -109,7 +121,7 @@ class Applier:
     def _commit_batch(self, batch: Sequence[InputRecord], steps: int, meanwhile: Meanwhile) -> None:
         """Make one commit, from loading to writing."""
         # 1. Load the memories that the batch touches.
-        view = View(self.connection)
+        view = View(self.connection, self._cache)
         txn = Transaction(view, self._clock(), steps, self.meta.format)
         events = [record.item for record in batch if type(record.item) is MemoryEvent]
         ids = [names.id_of(event.tenant_id, event.workflow_id, event.memory_key) for event in events]
@@ -227,11 +239,14 @@ class Applier:
         integrity.check(self.connection, view.absent_roots())
         send = partial(commit.submit, self.connection, self.packed_meta, self._audit_limits, view, work)
         try:
-            send()
+            roots = send()
         except Stale:
             if not view.renew_fence_stamp():
                 raise
-            send()
+            roots = send()
+        if time.monotonic() >= self._cache_ends_at:
+            self._start_cache(self._cache_bytes, limits.CACHE_SECONDS)
+        self._cache.keep(roots)
         for report in work.on_success:
             report()
 

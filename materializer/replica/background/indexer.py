@@ -5,13 +5,13 @@ from contextlib import suppress
 from typing import Final
 
 from materializer.core.model.names import Id
-from materializer.core.query.search_entry import index_entry
+from materializer.core.query.search_entry import index_entry, prefetch_embeddings
 from materializer.core.txn.transaction import Transaction
 from materializer.store.client.connection import Connection
 from materializer.store.memories import memory_scan, reader, vectors
 from materializer.store.memories.view import Stale, View
 
-STEP: Final = 32  # Adding a vector takes Redis up to a few milliseconds.
+STEP: Final = 256  # Memories. Their largest embeddings take 16 MB.
 
 
 def step(connection: Connection) -> bool:
@@ -29,6 +29,8 @@ def _update(connection: Connection, ids: Sequence[Id]) -> None:
     view = View(connection)
     txn = Transaction(view, reader.now_ms())
     txn.prefetch(ids)
+    with suppress(Stale):  # Then each is fetched by itself.
+        prefetch_embeddings(txn, ids)
     entries = {}
     for id_ in ids:
         with suppress(Stale):

@@ -13,14 +13,20 @@ local own_stamp, changed_ids, ids_to_index, feed_changes, keys_read, lengths = u
 local call, rest, at = redis.call, ARGV, 13
 
 -- When the rest are too many for one request, they come joined in one argument, after a list of their lengths.
+-- A length of -1 stands for the next of the arguments after that one.
 if lengths ~= '' then
   local joined, sub, last = ARGV[at], string.sub, 0
-  rest, at = cjson.decode(lengths), 1
+  rest = cjson.decode(lengths)
   for i = 1, #rest do
-    local first = last + 1
-    last = last + rest[i]
-    rest[i] = sub(joined, first, last)
+    local length = rest[i]
+    if length < 0 then
+      at = at + 1
+      rest[i] = ARGV[at]
+    else
+      rest[i], last = sub(joined, last + 1, last + length), last + length
+    end
   end
+  at = 1
 end
 
 local function take(count)
@@ -57,7 +63,9 @@ for i = 1, tonumber((take(1))) do
 end
 
 while at <= #rest do
-  call(take(tonumber((take(1)))))
+  local first = at + 1
+  at = first + rest[at]
+  call(unpack(rest, first, at - 1))
 end
 
 if digest_change ~= '' then

@@ -1,5 +1,6 @@
 """Commits a unit of work: its outcomes, effects and positions, in one Lua script that first checks them."""
 
+import math
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -35,6 +36,7 @@ _FIXED_KEYS: Final = (
     keys.TO_INDEX,
 )
 _ARGUMENTS_PER_COMMAND: Final = 2000  # Even, and well under the 8,000 values that Lua can unpack.
+_SHORT_BYTES: Final = 256  # Lua hashes a joined argument twice, so longer ones are joined only if need be.
 
 
 class OwnershipLost(Exception):
@@ -67,8 +69,8 @@ class Commit:
 
 def submit(
     connection: Connection, packed_meta: bytes, audit: AuditLimits, view: View, commit: Commit
-) -> None:
-    """Write all of it or none. On success the claims hold their new positions.
+) -> dict[bytes, bytes | None]:
+    """Write all of it or none. On success, move the claims and return the changed roots as Redis holds them.
 
     Raises Stale, OwnershipLost or TooLarge when nothing was written. After any other error the result is
     unknown. A commit that is not divisible is sent whatever its size, since most servers take it.
@@ -97,7 +99,8 @@ def submit(
     arguments.append(len(view.ranges))
     for count_range in connection.retag(("ZLEXCOUNT", *each) for each in view.ranges):
         arguments += count_range[1:]
-    commands = [*_effect_commands(changes, stamp), *_counter_commands(commit), *commit.extra]
+    roots = {keys.ROOT + id_: root and stamp + root for id_, root in changes.roots.items()}
+    commands = [*_effect_commands(changes, roots, stamp), *_counter_commands(commit), *commit.extra]
     commands += [("SET", key, stamp + value) for key, value in commit.stamped.items()]
     if changes.fences:
         commands += [*fences.rewrite(connection, changes.fences), ("SET", keys.FENCE_STAMP, stamp)]
@@ -110,14 +113,18 @@ def submit(
     declared = [*_FIXED_KEYS, *read, *touched.difference(view.stamps, _FIXED_KEYS)]
     given = [*header, b"", *arguments]
     if connection.limit.size_bytes is not None or not connection.takes(declared, given):
-        given = [*header, *_join_arguments(arguments)]
-        if commit.is_divisible and not connection.takes(declared, given):
-            raise TooLarge(f"a commit of {len(declared):,} keys is too large for one request to Redis")
+        for longest in (_SHORT_BYTES, math.inf):
+            if connection.takes(declared, given := [*header, *_join_arguments(arguments, longest)]):
+                break
+        else:
+            if commit.is_divisible:
+                raise TooLarge(f"a commit of {len(declared):,} keys is too large for one request to Redis")
     reply = connection.run(script, declared, given, commit.meanwhile)
     if reply != b"done":
         raise Stale if reply == b"stale" else OwnershipLost
     for (claim, position), new in zip(commit.moves, packed, strict=True):
         claim.position, claim.packed = position, new
+    return roots
 
 
 def _keys_of(commands: Sequence[Command]) -> list[bytes]:
@@ -133,17 +140,21 @@ def _keys_of(commands: Sequence[Command]) -> list[bytes]:
     return found
 
 
-def _join_arguments(arguments: Command) -> tuple[bytes, bytes]:
-    """Turn any number of arguments into two: their lengths as JSON, and their bytes end to end."""
+def _join_arguments(arguments: Command, longest: float) -> list[bytes]:
+    """Turn arguments of up to `longest` bytes into two: their lengths as JSON, and their bytes end to end.
+
+    The others follow as they are, and each has -1 for its length.
+    """
     parts = [each if isinstance(each, bytes) else str(each).encode() for each in arguments]
-    return json.encode(list(map(len, parts))), b"".join(parts)
+    lengths = [-1 if size > longest else size for size in map(len, parts)]
+    joined = b"".join([each for each in parts if len(each) <= longest])
+    return [json.encode(lengths), joined, *[each for each in parts if len(each) > longest]]
 
 
-def _effect_commands(changes: Effects, stamp: bytes) -> Iterator[Command]:
+def _effect_commands(changes: Effects, roots: dict[bytes, bytes | None], stamp: bytes) -> Iterator[Command]:
     yield from _chunked(["UNLINK"], [keys.rows(generation_key) for generation_key in changes.dropped])
-    yield from _chunked(["DEL"], [keys.ROOT + id_ for id_, root in changes.roots.items() if root is None])
-    roots = [part for id_, root in changes.roots.items() if root for part in (keys.ROOT + id_, stamp + root)]
-    yield from _chunked(["MSET"], roots)
+    yield from _chunked(["DEL"], [key for key, root in roots.items() if root is None])
+    yield from _chunked(["MSET"], [part for key, root in roots.items() if root for part in (key, root)])
     for generation_key, rows in changes.rows.items():
         yield from _chunked(
             ["HDEL", keys.rows(generation_key)], [key for key, row in rows.items() if row is None]

@@ -8,12 +8,14 @@ from materializer.core.model.names import TENANT_BYTES, Id, Node
 from materializer.core.txn.effects import GenerationKey, Index, Recalled
 from materializer.core.txn.task_queue import LOWERING_END
 from materializer.store import keys
-from materializer.store.client.connection import Command, Connection
+from materializer.store.client.connection import Command, Connection, lex_range
 from materializer.store.memories import fences, integrity, proof_cache
+from materializer.store.memories.root_cache import RootCache
 
 STAMP_BYTES: Final = 8
 ABSENT: Final = bytes(STAMP_BYTES)
 _KEYS_PER_CALL: Final = 2000
+_SHORT_RANGE: Final = 8  # Members.
 
 
 class Stale(Exception):
@@ -27,11 +29,12 @@ class View:
     `ranges` say what was read, and a commit is refused as stale if any of that has changed.
     """
 
-    def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+    def __init__(self, connection: Connection, cache: RootCache | None = None) -> None:
+        self._connection, self._cache = connection, cache
         self._preloaded: dict[bytes, bytes | None] = {}
         self._fences: dict[Id, int] = {}  # Those that were looked up and found.
         self._has_listed_fences = False
+        self._short_ranges: dict[tuple[Index, bytes, bytes], list[bytes]] = {}  # Prefetched, and whole.
         self.stamps: dict[bytes, bytes] = {}
         self.ranges: list[tuple[bytes, bytes, bytes, int]] = []  # Key, bounds, and how many lay between.
 
@@ -56,9 +59,12 @@ class View:
         return [key.removeprefix(keys.ROOT) for key in absent if key.startswith(keys.ROOT)]
 
     def roots(self, ids: Sequence[Id]) -> list[bytes | None]:
+        wanted = [keys.ROOT + id_ for id_ in ids]
+        if wanted and self._cache and self._cache.has_all(wanted):
+            return self.stamped(wanted)
         # A root can come and turn into a fence, and then only this stamp shows that anything happened.
         before = self.stamps.get(keys.FENCE_STAMP)
-        roots = self.stamped([keys.FENCE_STAMP, *[keys.ROOT + id_ for id_ in ids]])[1:]
+        roots = self.stamped([keys.FENCE_STAMP, *wanted])[1:]
         if before not in (None, self.stamps[keys.FENCE_STAMP]) and not self._fences_hold(besides=ids):
             raise Stale
         return roots
@@ -116,9 +122,26 @@ class View:
 
     def members(self, index: Index, start: bytes, end: bytes, limit: int) -> list[bytes]:
         key, low, high = keys.index(index, start[:TENANT_BYTES]), b"(" + start, b"(" + end
-        page: list[bytes] = self._connection.call("ZRANGEBYLEX", key, low, high, "LIMIT", 0, limit)
+        if (page := self._short_ranges.get((index, start, end))) is None:
+            page = self._connection.call(*lex_range(key, start, end, limit))
+        page = page[:limit]
         self.ranges.append((key, low, b"[" + page[-1] if len(page) == limit else high, len(page)))
         return page
+
+    def prefetch_members(self, index: Index, ranges: Sequence[tuple[bytes, bytes]]) -> list[bytes]:
+        pages = self._connection.pipeline(
+            lex_range(keys.index(index, start[:TENANT_BYTES]), start, end, _SHORT_RANGE + 1)
+            for start, end in ranges
+        )
+        found = zip(ranges, pages, strict=True)
+        short = {(index, *bounds): page for bounds, page in found if len(page) <= _SHORT_RANGE}
+        self._short_ranges |= short
+        return list(chain.from_iterable(short.values()))
+
+    def prefetch_open_tasks(self, tenants: Sequence[Id]) -> None:
+        # Their stamps are noted only if they are asked for, so no other tenant can make the commit stale.
+        wanted = list(map(keys.task_queue_stamp, tenants))
+        self._preloaded |= zip(wanted, self._get(wanted), strict=True)
 
     def has_open_tasks(self, tenant: Id) -> bool:
         key = keys.task_queue_stamp(tenant)
@@ -153,8 +176,10 @@ class View:
 
     def stamped(self, wanted: list[bytes]) -> list[bytes | None]:
         """Read strings that start with a stamp. Note the stamps, and return the strings without them."""
-        is_preloaded = self._preloaded and all(key in self._preloaded for key in wanted)
-        values = [self._preloaded[key] for key in wanted] if is_preloaded else self._get(wanted)
+        if self._preloaded and all(key in self._preloaded for key in wanted):
+            values = [self._preloaded[key] for key in wanted]
+        else:
+            values = self._get(wanted) if self._cache is None else self._cache.read(wanted, self._get)
         self.stamps.update(zip(wanted, _stamps_of(values), strict=True))
         return [value and value[STAMP_BYTES:] for value in values]
 
