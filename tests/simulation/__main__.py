@@ -7,11 +7,21 @@ import traceback
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import Value
 
 from materializer.sandbox.redis_server import RedisServer
 from tests.simulation.world import STEPS, simulate
 
 SEEDS_PER_JOB = 25
+
+
+def keep_to_one_core(started):
+    """Pin this process, and so its Redis. They take turns, and waking another core for each is slow."""
+    if hasattr(os, "sched_setaffinity"):
+        cores = sorted(os.sched_getaffinity(0))
+        with started.get_lock():
+            os.sched_setaffinity(0, [cores[started.value % len(cores)]])
+            started.value += 1
 
 
 def run(steps, seeds):
@@ -34,7 +44,7 @@ def main():
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
     options = parser.parse_args()
     seeds, total = range(options.first, options.first + options.seeds), Counter()
-    with ProcessPoolExecutor(options.jobs) as pool:
+    with ProcessPoolExecutor(options.jobs, initializer=keep_to_one_core, initargs=(Value("i"),)) as pool:
         for counts in pool.map(
             partial(run, options.steps),
             [seeds[at : at + SEEDS_PER_JOB] for at in range(0, len(seeds), SEEDS_PER_JOB)],

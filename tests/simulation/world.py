@@ -51,6 +51,13 @@ FAULTS = [
 ]
 SHARD_FAULTS = ["shard_down", "slow_rereading"]
 AT_COMMITS = ["crash_before", "crash_after", "lost_reply", "interleave"]
+SMALL_LIMITS = {
+    "INLINE_BYTES": 300,
+    "CASCADE_STEP": 3,
+    "COLLECTION_STEP": 2,
+    "COMMIT_WEIGHT": 4,
+    "CACHE_BYTES": 4000,
+}
 
 
 class Crash(BaseException):
@@ -94,9 +101,7 @@ class World:
         for module in (shard_worker, beat, applier, clock):
             stack.enter_context(patch.object(module, "time", self.clock))
         if self.rng.random() < 0.5:
-            stack.enter_context(
-                patch.multiple(limits, INLINE_BYTES=300, CASCADE_STEP=3, COLLECTION_STEP=2, COMMIT_WEIGHT=4)
-            )
+            stack.enter_context(patch.multiple(limits, **SMALL_LIMITS))
         stack.enter_context(patch.object(cursors, "_NEAR", 3))
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
