@@ -30,7 +30,11 @@ def memory(kafka, url, _):
     for sources, dimensions in ((0, 0), (1, 0), (0, 384)):
         events = workloads.in_order(5000, 1, sources=sources, dimensions=dimensions)
         each = (_settled_bytes(kafka, url, events) - idle) / 5000
-        print(f"          {each:,.0f} bytes a memory, with {sources} sources and {dimensions} dimensions")
+        what = f"{each:,.0f} bytes a memory, with {sources} sources and {dimensions} dimensions"
+        if dimensions:
+            met.append(target(f"{what}; at most 3,300", each <= 3300))
+        else:
+            print(f"          {what}")
     for memories, revisions, sources in ((5000, 21, 0), (100, 1001, 0), (5000, 21, 1)):
         first, last = (
             _settled_bytes(kafka, url, workloads.in_order(memories, count, sources=sources))

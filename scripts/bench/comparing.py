@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from materializer.core.model import limits
 from scripts.bench import consumers, harness, latency, workloads
 from scripts.bench.harness import target
 
@@ -72,7 +73,10 @@ def _judge(results, p99_ms):
 
 
 def scale(kafka, url, options):
-    """Writes in order, at ten times the events and memories, in turns with the usual size."""
+    """Writes in order, at ten times the events and memories, in turns with the usual size.
+
+    Most of those memories do not fit in the worker's cache. The worker may grow by the cache's limit at most.
+    """
     topics = {times: kafka.create_topic(partitions=6) for times in (1, 10)}
     for times, topic in topics.items():
         harness.publish(kafka, topic, workloads.in_order(times * MEMORIES, EVENTS // MEMORIES))
@@ -84,7 +88,11 @@ def scale(kafka, url, options):
         kafka.delete_topic(topic)
     small, large = (_show(f"{n}x", [each[n] for each in rounds], n * MEMORIES) for n in topics)
     speed, size = large.events_per_s / small.events_per_s, large.peak_mb / small.peak_mb
+    most_mb = min(250, small.peak_mb + limits.CACHE_BYTES / 1e6)
     return [
         target(f"{speed:.2f}x the speed; at least 0.8x", speed >= 0.8),
-        target(f"{size:.2f}x the worker's memory; flat, taken as at most 1.1x", size <= 1.1),
+        target(
+            f"{size:.2f}x the worker's memory, at {large.peak_mb:.0f} MB; under {most_mb:.0f} MB",
+            large.peak_mb < most_mb,
+        ),
     ]
