@@ -6,6 +6,7 @@ import tracemalloc
 import pytest
 
 from materializer.core.model import limits, names
+from materializer.core.rules import cascade
 from materializer.replica.apply import applier
 from materializer.store import keys
 from materializer.store.client.connection import Connection
@@ -66,6 +67,21 @@ def test_an_entry_that_another_worker_has_outdated_decides_nothing(cached, chang
     [(outcome, _)] = cached.verdicts(write("k", 2, "secret"))
     assert (outcome, b"secret" in cached.everything()) == ("rejected", False)
     assert cached.read("k").state == state
+
+
+def test_a_task_that_does_not_fit_a_cached_root_makes_the_batch_stale(cached):
+    waiting = [write(f"k{n}", 3) for n in range(20)]
+    cached.take(*waiting, write("source", 1), write("derived", 1, cites=[("source", 1)]))
+    Store(cached.url, partition=1).take(*[write(f"k{n}", 9, baseline=True) for n in range(20)])
+    cached.take(invalidate("source", 1))
+    assert (cached.read("derived").state, cached.read("k19").revision) == ("tainted", 9)
+
+
+def test_a_fault_in_the_rules_is_not_taken_for_a_stale_read(cached, monkeypatch):
+    cached.take(write("k", 1))
+    monkeypatch.setattr(cascade, "advance", lambda _: max([]))
+    with pytest.raises(ValueError, match="empty"):
+        cached.take(write("k", 2))
 
 
 def test_the_cache_pauses_after_a_stale_commit_and_then_fills_again(cached, clock):

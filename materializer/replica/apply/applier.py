@@ -4,6 +4,7 @@ import random
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from itertools import islice
 from typing import Final
@@ -17,7 +18,7 @@ from materializer.core.rules import apply, batch_end, cascade
 from materializer.core.sync import merge_facts
 from materializer.core.sync.facts import Bundle, Repair
 from materializer.core.txn.transaction import Transaction
-from materializer.errors import BadRecord
+from materializer.errors import BadRecord, MaterializerError
 from materializer.replica.apply import track_beacons, track_purges
 from materializer.replica.apply.records import InputRecord, batches
 from materializer.replica.apply.tenant_filter import TenantNotHeld
@@ -105,8 +106,10 @@ class Applier:
                 self._commit_batch(batch, steps, meanwhile)
                 return
             except Stale:
-                if self._cache:  # It may be the only cause.
-                    self._start_cache(0, _CACHE_PAUSE_S)
+                if (
+                    len(self._cache) > 0
+                ):  # An old entry may be the only cause, so try again without the cache.
+                    self._start_cache(most_bytes=0, seconds=_CACHE_PAUSE_S)
                     continue
                 # Another worker touches the same records. Less work fits between its commits.
                 time.sleep(random.uniform(0, 0.002))
@@ -131,9 +134,10 @@ class Applier:
 
         # 2. Decide, in memory.
         work = Commit(meanwhile=meanwhile, is_divisible=len(batch) > 1 or steps > 1)
-        deliveries, refused = self._run_rules(txn, batch, iter(ids), work)
-        cascade.advance(txn)
-        work.changes = batch_end.finish(txn)
+        with self._stale_on_error(view):
+            deliveries, refused = self._run_rules(txn, batch, iter(ids), work)
+            cascade.advance(txn)
+            work.changes = batch_end.finish(txn)
         if isinstance(batch[0].item, Bundle):
             work.changes.held = [structs.replace(each, is_imported=True) for each in work.changes.held]
         work.changes.requests = receipts.still_open(self.connection, work.changes.requests)
@@ -160,6 +164,20 @@ class Applier:
 
         # 5. Write all of it atomically, if nothing that was read has changed.
         self.submit(work, view)
+
+    @contextmanager
+    def _stale_on_error(self, view: View) -> Iterator[None]:
+        """Turn an error in the block into Stale, if what the view has read has changed.
+
+        Records of different moments, such as a cached root and a new task, may not fit together.
+        """
+        try:
+            yield
+        except (Stale, MaterializerError):
+            raise
+        except Exception:
+            self.submit(Commit(frees_memory=True), view)  # It writes nothing, and checks all that was read.
+            raise
 
     def _run_rules(
         self, txn: Transaction, batch: Sequence[InputRecord], event_ids: Iterator[names.Id], work: Commit
@@ -218,9 +236,11 @@ class Applier:
         view = View(self.connection)
         txn = Transaction(view, at_ms, max(1, steps - len(expired)), self.meta.format)
         try:
-            cascade.erase_expired(txn, expired)
-            cascade.advance(txn, tenants)
-            self.submit(Commit(batch_end.finish(txn), frees_memory=True, is_divisible=steps > 1), view)
+            with self._stale_on_error(view):
+                cascade.erase_expired(txn, expired)
+                cascade.advance(txn, tenants)
+                changes = batch_end.finish(txn)
+            self.submit(Commit(changes, frees_memory=True, is_divisible=steps > 1), view)
         except (Stale, TooLarge) as error:
             if isinstance(error, TooLarge) and steps == 1:
                 raise indivisible("One step of a cascade or an expiry", error) from None
