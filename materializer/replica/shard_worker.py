@@ -33,6 +33,7 @@ log = structlog.get_logger()
 IDLE_WAIT_S: Final = 0.1
 _JOBS_S: Final = 0.2
 _INDEX_S: Final = 1.0  # The indexer starts no step after this, so that a worker can stop soon.
+_INDEXED_IN_LOOP: Final = 32  # Memories a turn.
 _GLANCE_S: Final = 0.005  # Too short to hold up a live write, and long enough that the loop does not spin.
 _POLL_S: Final = 0.5  # The longest pause between two looks for background work in one of many shards.
 _VERIFY_WAIT_S: Final = 0.09  # Lets events catch up between the verifier's steps, and delays no idle turn.
@@ -67,7 +68,7 @@ class ShardWorker:
         self.jobs: Jobs | None = None
         self.new_records = 0  # Applied since the indexer last ran.
         self.probe: Future[None] | None = None  # See `ask`.
-        self._indexing: Future[bool] | None = None  # See `_index`.
+        self._indexing: Future[None] | None = None  # See `_index`.
         self._settings, self._producer, self._all = settings, producer, all_
         self._log_fields = {"shard": connection.shard.number} if connection.is_part else {}
         self._has_background_work = self._has_more_to_collect = self._has_more_to_index = False
@@ -221,28 +222,29 @@ class ShardWorker:
             self._background_work_at = time.monotonic() + min(IDLE_WAIT_S * self.connection.shard.of, _POLL_S)
 
     def _index(self, threads: Executor) -> None:
-        """Have another thread index as many memories as the new records can have queued.
+        """Index as many memories as the new records can have queued: the oldest here, the rest in a thread.
 
-        Redis then adds the vectors while the next fetch is applied. After new records it first waits for the
-        last turn's indexing, so that the index keeps pace, but not for so long that a beat is late.
+        Redis then adds those vectors while the next fetch is applied. A memory that every commit changes
+        is always out of date in that thread, so it stays queued until it is among the oldest.
         """
         if self._indexing is not None:
+            # Waiting after a large fetch makes the index keep pace. It is never so long that a beat is late.
             if not wait([self._indexing], _JOBS_S if self.new_records >= indexer.STEP else _GLANCE_S).done:
                 return
-            self._has_more_to_index = self._indexing.result()
+            self._indexing.result()
         steps, self.new_records = 1 + self.new_records // indexer.STEP, 0
-        self._indexing = threads.submit(_run_indexer, self.connection, steps)
+        self._has_more_to_index = indexer.step(self.connection, _INDEXED_IN_LOOP)
+        self._indexing = (
+            threads.submit(_run_indexer, self.connection, steps) if self._has_more_to_index else None
+        )
 
 
-def _run_indexer(connection: Connection, steps: int) -> bool:
-    """Take up to this many steps of the indexer. Return whether more may be queued."""
+def _run_indexer(connection: Connection, steps: int) -> None:
+    """Take up to this many steps of the indexer."""
     deadline = time.monotonic() + _INDEX_S
     for _ in range(steps):
-        if not indexer.step(connection):
-            return False
-        if time.monotonic() > deadline:
+        if not indexer.step(connection) or time.monotonic() > deadline:
             break
-    return True
 
 
 def work_in_turn(

@@ -19,7 +19,7 @@ def embedded(count):
 
 @pytest.mark.parametrize(
     ("new_records", "seconds", "indexed"),
-    [(600, 3600, 600), (0, 3600, indexer.STEP), (600, -1, indexer.STEP)],
+    [(600, 3600, 600), (0, 3600, 32 + indexer.STEP), (600, -1, 32 + indexer.STEP)],
     ids=["all that a fetch brought", "one step of an older backlog", "one step once time is up"],
 )
 def test_one_turn_indexes(store, monkeypatch, new_records, seconds, indexed):
@@ -36,7 +36,9 @@ def test_one_turn_indexes(store, monkeypatch, new_records, seconds, indexed):
 def test_a_slow_indexer_holds_up_no_turn_and_its_failure_reaches_a_later_one(store, monkeypatch):
     may_fail, steps = threading.Event(), []
 
-    def fail_late(_):
+    def fail_late(_, limit=None):
+        if limit:  # The step in the worker's loop.
+            return True
         steps.append(may_fail.wait(60))
         raise Unavailable("Redis is away")
 
@@ -49,6 +51,25 @@ def test_a_slow_indexer_holds_up_no_turn_and_its_failure_reaches_a_later_one(sto
     assert steps == [True]
     with pytest.raises(Unavailable, match="away"):
         shard._index(threads)
+
+
+def test_a_memory_that_always_changes_under_the_thread_is_indexed_in_the_loop(store, monkeypatch):
+    store.feed(embedded(40))
+    store.feed([write("hot", 1, embedding=[1.0, 1.0])])
+    update, hot = vectors.update, names.id_of("t", "w", "hot")
+
+    def overtaken(*given):
+        if threading.current_thread() is not threading.main_thread():
+            store.feed([write("hot", store.read("hot").revision + 1, embedding=[1.0, 2.0])])
+        update(*given)
+
+    monkeypatch.setattr(vectors, "update", overtaken)
+    shard = shard_worker.ShardWorker(None, store.connection, None, [])
+    for left in ([hot], []):
+        with ThreadPoolExecutor() as threads:
+            shard._index(threads)
+        assert vectors.queued(store.connection, 100) == left
+    assert not shard.is_busy
 
 
 @pytest.mark.parametrize("has_scripts", [True, False])
