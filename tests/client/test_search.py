@@ -125,34 +125,9 @@ def test_a_server_without_vector_sets_keeps_working_and_says_that_it_cannot_sear
             Memories("t", redis=redis.url).search(at(0))
 
 
-@pytest.fixture
-def before_redis_8_0_3(monkeypatch):
-    """Call it to have Redis refuse WITHATTRIBS as an unknown option. It returns the refused commands."""
-    refused, call = [], Connection.call
-
-    def older(connection, *command):
-        if "WITHATTRIBS" in command:
-            refused.append(command)
-        return call(connection, *["UNKNOWN" if each == "WITHATTRIBS" else each for each in command])
-
-    return lambda: monkeypatch.setattr(Connection, "call", older) or refused
-
-
-def test_a_server_without_withattribs_gives_the_same_hits(store, before_redis_8_0_3):
-    store.feed([write(str(n), 1, embedding=at(n)) for n in range(30)])
-    update_index(store)
-    store.feed([write("0", 2), forget("2")])
-    memories = Memories("t", redis=store.url)
-    expected = memories.search(at(0), k=3)
-    refused = before_redis_8_0_3()
-    assert (memories.search(at(0), k=3), found(expected)) == (expected, ["1", "3", "4"])
-    assert (memories.search(at(0), workflow_prefix="none"), len(refused)) == ([], 1)
-
-
-def test_without_withattribs_an_old_vector_never_ranks_a_new_revision(store, before_redis_8_0_3, monkeypatch):
+def test_a_revision_that_is_indexed_during_a_search_gets_its_own_score(store, monkeypatch):
     store.feed([write("k", 1, embedding=at(0))])
     update_index(store)
-    before_redis_8_0_3()
     pipeline, changes = Connection.pipeline, [write("k", 2, embedding=at(90))]
 
     def overtaken(connection, commands, **options):
@@ -191,10 +166,10 @@ def quantization(store, dimension):
 
 
 @pytest.mark.parametrize(
-    ("level", "dimension", "kind", "error"),
-    [(1, 384, b"f32", 1e-5), (2, 127, b"f32", 1e-5), (2, 128, b"int8", 0.005), (2, 384, b"int8", 0.005)],
+    ("level", "dimension", "kind"),
+    [(1, 384, b"f32"), (2, 127, b"f32"), (2, 128, b"int8"), (2, 1536, b"int8")],
 )
-def test_the_index_rounds_only_long_vectors_and_only_at_level_2(redis_url, level, dimension, kind, error):
+def test_the_index_rounds_long_vectors_at_level_2_and_scores_stay_exact(redis_url, level, dimension, kind):
     with Connection(redis_url) as connection:
         meta.open_for_writing(connection, "test", level)
     store, embeddings = Store(redis_url), unit_vectors(50, dimension)
@@ -203,7 +178,7 @@ def test_the_index_rounds_only_long_vectors_and_only_at_level_2(redis_url, level
     hits = Memories("t", redis=store.url).search(embeddings[7], k=50)
     exact = [sum(map(operator.mul, embeddings[7], embeddings[int(hit.memory_key)])) for hit in hits]
     assert (quantization(store, dimension), found(hits)[0], len(hits)) == (kind, "7", 50)
-    assert [hit.score for hit in hits] == pytest.approx(exact, abs=error)
+    assert [hit.score for hit in hits] == pytest.approx(exact, abs=1e-6)
 
 
 def test_an_index_from_level_1_takes_new_vectors_as_it_is_until_it_is_rebuilt(store, monkeypatch):

@@ -1,7 +1,10 @@
 """A batch reads what it needs together, so its round trips do not grow with its events."""
 
+from functools import partial
+
 import pytest
 
+from materializer import Memories
 from materializer.core.model import names
 from materializer.replica.background import indexer
 from materializer.store.client.connection import Connection
@@ -42,6 +45,15 @@ def test_embeddings_that_are_too_large_for_a_root(redis_url):
 
     trips_for(1)  # It loads the script.
     assert trips_for(40) == trips_for(2)
+
+
+def test_the_embeddings_that_a_search_scores(redis_url):
+    store = fresh_store(redis_url)
+    store.feed([write(str(n), 1, embedding=[n + 1.0] * 1536) for n in range(20)])
+    indexer.step(store.connection)
+    with Memories("t", redis=redis_url) as memories:
+        few, many = (round_trips(partial(memories.search, [1.0] * 1536, k=k)) for k in (2, 10))
+    assert many - few <= 2 * (10 - 2)  # Each candidate's content, which can be large, is fetched by itself.
 
 
 def test_a_prefetched_range_that_has_grown_makes_the_commit_stale(store):

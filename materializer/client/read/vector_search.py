@@ -13,7 +13,7 @@ from materializer.core.model import names
 from materializer.core.model.names import Id
 from materializer.core.model.versions import Version
 from materializer.core.query import reads
-from materializer.core.query.search_entry import IndexedVersion, filter_for
+from materializer.core.query.search_entry import IndexedVersion, filter_for, prefetch_winners, similarity
 from materializer.core.rules.apply import pack_floats
 from materializer.core.txn.lineage import revision_keys
 from materializer.core.txn.transaction import Transaction
@@ -66,7 +66,7 @@ def search(
         new = [each for each in found if each[0] not in hits]
         for page in in_pages(new):
             ids = [each[0] for each in page]
-            checked = reader.checked(connection, ids, partial(_hits, page), max_peer_lag_ms)
+            checked = reader.checked(connection, ids, partial(_hits, vector, page), max_peer_lag_ms)
             for id_, hit in zip(ids, checked, strict=True):
                 fits = hit and hit.workflow_id.startswith(workflow_prefix) and scope in (None, hit.scope)
                 hits[id_] = hit if hit and fits and (where is None or where(hit)) else None
@@ -98,17 +98,23 @@ def _choose_set(
     return name if set_names else None
 
 
-def _hits(found: Sequence[tuple[Id, float, bytes | None]], txn: Transaction, view: View) -> list[Hit | None]:
+def _hits(
+    query: list[float], found: Sequence[tuple[Id, bytes | None]], txn: Transaction, view: View
+) -> list[Hit | None]:
+    prefetch_winners(txn, [id_ for id_, _ in found if view.has_root(id_)])
     return [
-        _hit(txn, id_, score, _ATTRIBUTES.decode(attributes)) if attributes and view.has_root(id_) else None
-        for id_, score, attributes in found
+        _hit(txn, id_, query, _ATTRIBUTES.decode(attributes)) if attributes and view.has_root(id_) else None
+        for id_, attributes in found
     ]
 
 
-def _hit(txn: Transaction, id_: Id, score: float, indexed: IndexedVersion) -> Hit | None:
+def _hit(txn: Transaction, id_: Id, query: list[float], indexed: IndexedVersion) -> Hit | None:
+    """Return the hit if the indexed version is served. The index may round, so the memory gives the score."""
     if not reads.is_served(
         txn, id_, indexed.generation, indexed.revision, bytes.fromhex(indexed.content_hash)
     ):
+        return None
+    if (score := similarity(txn, id_, query)) is None:
         return None
     read, (tenant, workflow, key) = reads.read_id(txn, id_), txn.memory(id_).names
     place = indexed.generation, indexed.revision, indexed.content_hash

@@ -1,5 +1,7 @@
 """What the search index holds for a memory. An entry is only a hint: every hit is checked in the lineage."""
 
+import math
+import operator
 from array import array
 from collections.abc import Sequence
 from typing import Final, NamedTuple
@@ -10,7 +12,7 @@ from materializer.core.model import names
 from materializer.core.model.names import Id
 from materializer.core.model.records import EMBEDDING
 from materializer.core.query import reads
-from materializer.core.txn.lineage import body_key
+from materializer.core.txn.lineage import body_key, revision_keys
 from materializer.core.txn.transaction import Transaction
 
 # Filters compare numbers, so no name is ever part of an expression. Six bytes are exact in a double.
@@ -32,12 +34,24 @@ class IndexEntry(NamedTuple):
     attributes: bytes  # JSON: the `IndexedVersion`, and what filters compare.
 
 
-def prefetch_embeddings(txn: Transaction, ids: Sequence[Id]) -> None:
-    """Fetch the rows that `index_entry` needs for these memories in one round trip."""
-    lineages = filter(None, [reads.live_lineage(txn, id_) for id_ in ids])
-    txn.prefetch_rows(
-        {each: [body_key(EMBEDDING, *each.state.winner)] for each in lineages if each.state.winner}
-    )
+def prefetch_winners(txn: Transaction, ids: Sequence[Id]) -> None:
+    """Fetch each memory's winning revision with its embedding, in one round trip."""
+    wanted = {}
+    for lineage in filter(None, [reads.live_lineage(txn, id_) for id_ in ids]):
+        if winner := lineage.state.winner:
+            wanted[lineage] = [*revision_keys([winner[0]]), body_key(EMBEDDING, *winner)]
+    txn.prefetch_rows(wanted)
+
+
+def similarity(txn: Transaction, id_: Id, query: Sequence[float]) -> float | None:
+    """Return the cosine similarity of the winning head's embedding, or None if it has no comparable one."""
+    lineage = reads.live_lineage(txn, id_)
+    if lineage is None or (winner := lineage.state.winner) is None:
+        return None
+    vector = array("f", lineage.body(EMBEDDING, *winner) or b"")
+    if len(vector) != len(query) or not (lengths := math.hypot(*vector) * math.hypot(*query)):
+        return None
+    return max(-1.0, min(1.0, sum(map(operator.mul, vector, query)) / lengths))
 
 
 def index_entry(txn: Transaction, id_: Id) -> IndexEntry | None:

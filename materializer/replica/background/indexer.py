@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Final
 
 from materializer.core.model.names import Id
-from materializer.core.query.search_entry import index_entry, prefetch_embeddings
+from materializer.core.query.search_entry import index_entry, prefetch_winners
 from materializer.core.txn.transaction import Transaction
 from materializer.store.client.connection import Connection
 from materializer.store.memories import memory_scan, reader, vectors
@@ -14,14 +14,14 @@ from materializer.store.memories.view import Stale, View
 STEP: Final = 256  # Memories. Their largest embeddings take 16 MB.
 
 
-def step(connection: Connection) -> bool:
-    """Update the index for a few of the queued memories. Return whether there were any."""
-    ids = vectors.queued(connection, STEP)
+def step(connection: Connection, limit: int = STEP) -> bool:
+    """Update the index for the memories that have been queued longest. Return whether it reached `limit`."""
+    ids = vectors.queued(connection, limit)
     if ids and vectors.is_supported(connection):
         _update(connection, ids)
     elif ids:
         vectors.clear_queue(connection)
-    return bool(ids)
+    return len(ids) == limit
 
 
 def _update(connection: Connection, ids: Sequence[Id]) -> None:
@@ -30,7 +30,7 @@ def _update(connection: Connection, ids: Sequence[Id]) -> None:
     txn = Transaction(view, reader.now_ms())
     txn.prefetch(ids)
     with suppress(Stale):  # Then each is fetched by itself.
-        prefetch_embeddings(txn, ids)
+        prefetch_winners(txn, ids)
     entries = {}
     for id_ in ids:
         with suppress(Stale):

@@ -277,7 +277,8 @@ class Connection:
         """Return whether a script with these keys and arguments is within the limits that we know of."""
         if _SCRIPT_WORDS + len(keys) + len(arguments) > MAX_ARGUMENTS:
             return False
-        return self.limit.size_bytes is None or len(_pack((*keys, *arguments))) <= self.limit.size_bytes
+        most = self.limit.size_bytes
+        return most is None or len(_pack((*keys, *arguments))) <= most
 
     def _exchange(self, commands: Iterable[Command], meanwhile: Meanwhile = None) -> list[Any]:
         # The client's own path looks at every argument in Python, which costs more than Redis's work on it.

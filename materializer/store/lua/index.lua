@@ -8,7 +8,7 @@ for i = 5, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then redis.call('ZREM', vector_sets, ARGV[i + 2]) end
 end
 if vector ~= '' and redis.call('VGETATTR', target, id) ~= attributes then
-  -- A set keeps the quantization that it began with, and refuses any other.
+  -- A set that was made at format level 1 refuses a quantized vector.
   if type(redis.pcall('VADD', target, 'FP32', vector, id, quantization, 'SETATTR', attributes)) == 'table' then
     redis.call('VADD', target, 'FP32', vector, id, 'NOQUANT', 'SETATTR', attributes)
   end

@@ -36,7 +36,9 @@ _FIXED_KEYS: Final = (
     keys.TO_INDEX,
 )
 _ARGUMENTS_PER_COMMAND: Final = 2000  # Even, and well under the 8,000 values that Lua can unpack.
-_SHORT_BYTES: Final = 256  # Lua hashes a joined argument twice, so longer ones are joined only if need be.
+# Longer arguments are joined only if they must be. Lua hashes every byte of each string that it makes, so it
+# hashes a joined argument once as part of the whole, and again when it is cut out.
+_SHORT_BYTES: Final = 256
 
 
 class OwnershipLost(Exception):

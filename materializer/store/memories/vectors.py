@@ -2,19 +2,16 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Final
-from weakref import WeakSet
 
 from materializer.core.model import names
 from materializer.core.model.names import TENANT_BYTES, Id
 from materializer.core.query.search_entry import IndexEntry
-from materializer.errors import Unavailable
 from materializer.store import keys, meta
 from materializer.store.client.connection import Command, Connection, LuaScript
 from materializer.store.memories.view import ABSENT
 
 _ADD: Final = LuaScript("index")
 _REMOVE: Final = LuaScript("index", "allow-oom")
-_LACK_WITHATTRIBS: Final[WeakSet[Connection]] = WeakSet()  # Their server is Redis 8.0.0 to 8.0.2.
 # A memory holds its exact embedding. From this format level on, the index has 8 bits for each dimension.
 _QUANTIZED_LEVEL: Final = 2
 _QUANTIZED_DIMENSIONS: Final = 128  # With fewer it would save little, and rounding would change the ranking.
@@ -68,30 +65,13 @@ def update(connection: Connection, entries: Mapping[Id, tuple[bytes, IndexEntry 
 
 def nearest(
     connection: Connection, name: bytes, vector: bytes, count: int, expression: str, is_exact: bool
-) -> list[tuple[Id, float, bytes | None]]:
-    """Return the nearest memories, nearest first, each with its cosine similarity and its attributes."""
+) -> list[tuple[Id, bytes | None]]:
+    """Return the nearest memories, nearest first, each with its attributes."""
     options: Command = [*(["FILTER", expression] if expression else []), *(["TRUTH"] if is_exact else [])]
     key = keys.vectors(name)
-    search: Command = ["VSIM", key, "FP32", vector, "WITHSCORES", "COUNT", count, *options]
-    return [(id_, 2 * float(score) - 1, held) for id_, score, held in _search(connection, key, search)]
-
-
-def _search(connection: Connection, key: bytes, search: Command) -> list[tuple[Id, bytes, bytes | None]]:
-    """Runs a VSIM, and returns each element with its score and the attributes that it had at that moment."""
-    if connection not in _LACK_WITHATTRIBS:
-        try:
-            reply = connection.call(*search, "WITHATTRIBS")
-            return list(zip(reply[::3], reply[1::3], reply[2::3], strict=True))
-        except Unavailable as error:
-            if "syntax error in VSIM" not in str(error):
-                raise
-            _LACK_WITHATTRIBS.add(connection)
-    if not (ids := connection.call(*search)[::2]):
-        return []
-    # It searches again in the transaction, or an old vector's score could go with a new revision's stamp.
-    reply, *held = connection.pipeline([search, *[("VGETATTR", key, id_) for id_ in ids]], atomic=True)
-    by_id = dict(zip(ids, held, strict=True))
-    return [(id_, score, by_id.get(id_)) for id_, score in zip(reply[::2], reply[1::2], strict=True)]
+    ids = connection.call("VSIM", key, "FP32", vector, "COUNT", count, *options)
+    # Redis 8.0.0 to 8.0.2 lack WITHATTRIBS.
+    return list(zip(ids, connection.pipeline(("VGETATTR", key, id_) for id_ in ids), strict=True))
 
 
 def attributes(connection: Connection, ids: Sequence[Id]) -> list[list[bytes]]:
@@ -133,6 +113,6 @@ def sample(connection: Connection, name: bytes, limit: int) -> list[Id]:
 
 
 def add_unchecked(connection: Connection, id_: Id, entry: IndexEntry) -> None:
-    """Add an entry without looking at the memory. The drill uses it to make an index stale."""
+    """Add a short vector without looking at the memory. The drill uses it to make an index stale."""
     index = keys.vectors(set_name(id_[:TENANT_BYTES], len(entry.vector) // 4))
     connection.call("VADD", index, "FP32", entry.vector, id_, "NOQUANT", "SETATTR", entry.attributes)
