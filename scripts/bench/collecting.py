@@ -49,11 +49,11 @@ def memory(kafka, url, _):
 
 def _settled_bytes(kafka, url, events):
     topic = kafka.create_topic(partitions=1)
-    count = harness.publish(kafka, topic, events)
     with Connection(url) as connection:
         connection.call("FLUSHALL")
         with consumers.start("materializer", kafka, topic, url) as process:
             harness.wait_until(lambda: connection.call("EXISTS", keys.LEASE), process)
+            count = harness.publish(kafka, topic, events)  # Only now does the store know its format level.
             harness.wait_until(lambda: harness.is_settled(connection, count), process)
             harness.wait_until(lambda: not overview.load(connection).held_since_ms, process)
             harness.wait_until(lambda: not connection.call("EXISTS", keys.TO_INDEX), process)
