@@ -9,6 +9,7 @@ from dataclasses import replace
 import pytest
 
 from materializer import BadArgument, Memories, Refused, RevisionMismatch, Version, WriteRefused
+from materializer.client.read import vector_search
 from materializer.core.model import names
 from materializer.core.rules import provenance
 from materializer.replica.background import indexer, verifier
@@ -74,11 +75,23 @@ def test_an_old_vector_never_ranks_a_new_revision(store):
     store.feed([write("k", 2), index("k", 1, embedding=at(0))])
     assert found(memories.search(at(0))) == ["other"]
     store.feed([index("k", 2, embedding=at(90), operation="again")])
+    assert found(memories.search(at(0))) == ["other"]
     update_index(store)
     assert [(hit.memory_key, hit.revision) for hit in memories.search(at(0))] == [("other", 1), ("k", 2)]
 
 
-def test_filters_agree_with_a_search_by_hand_whatever_the_names(store):
+def test_a_vector_is_found_among_many_that_equal_each_other(store):
+    for tenant in map(str, range(12)):  # The graph search misses it about one time in four.
+        wanted, other = ([random.Random(f"{tenant} {n} {d}").gauss() for d in range(32)] for n in range(2))
+        store.feed([write("wanted", 1, tenant=tenant, embedding=wanted)])
+        store.feed([write(str(n), 1, tenant=tenant, embedding=other) for n in range(200)])
+        update_index(store)
+        assert found(Memories(tenant, redis=store.url).search(wanted, k=1)) == ["wanted"]
+
+
+@pytest.mark.parametrize("scanned", [0, 1000], ids=["graph search", "scan"])
+def test_filters_agree_with_a_search_by_hand_whatever_the_names(store, monkeypatch, scanned):
+    monkeypatch.setattr(vector_search, "_SCANNED_VECTORS", scanned)
     rng = random.Random(5)
     workflows = ["a", "ab", 'a" or 1', "é" * 30 + "x", "é" * 30 + "y", "b"]
     held = [

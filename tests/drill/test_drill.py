@@ -16,6 +16,7 @@ import msgspec
 import pytest
 
 from materializer import Memories, Refused
+from materializer.client.read import vector_search
 from materializer.core.model.events import parse_event
 from materializer.core.query import reads
 from materializer.drill import evidence, play
@@ -220,6 +221,7 @@ def test_planted_vectors_are_noticed_if_search_does_not_check_its_hits(store, mo
         watcher.finish(0)
         assert not any(each.content_hash in script.forbidden for each in watcher.region.served)
         monkeypatch.setattr(reads, "is_served", lambda *_: True)
+        monkeypatch.setattr(vector_search, "similarity", lambda *_: 1.0)  # It needs a live embedding.
         watcher.finish(0)
         assert any(each.content_hash in script.forbidden for each in watcher.region.served)
 

@@ -23,6 +23,8 @@ from materializer.store.memories import reader, vectors
 from materializer.store.memories.view import View
 
 _ATTRIBUTES: Final = json.Decoder(IndexedVersion)
+# A scan of this many is about as quick as the graph search, which can miss a vector among many equal ones.
+_SCANNED_VECTORS: Final = 1000
 
 
 class OtherDimensions(Refused):
@@ -59,7 +61,8 @@ def search(
     if not any(vector) or not fit_float32(vector):
         raise BadArgument("the query vector should have finite numbers, and not only zeros")
     name = _choose_set(connection, names.id_of(tenant), len(vector), max_peer_lag_ms)
-    expression, count, is_exact = filter_for(workflow_prefix, scope), 2 * k, False
+    expression, count = filter_for(workflow_prefix, scope), 2 * k
+    is_exact = vectors.count(connection, names.id_of(tenant)) <= _SCANNED_VECTORS
     hits: dict[Id, Hit | None] = {}
     while name is not None:
         found = vectors.nearest(connection, name, pack_floats(vector), count, expression, is_exact)
