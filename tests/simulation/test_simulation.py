@@ -4,10 +4,11 @@ import os
 import subprocess
 import sys
 from collections import Counter
+from contextlib import ExitStack
 
 import pytest
 
-from tests.simulation.world import AT_COMMITS, FAULTS, SHARD_FAULTS, simulate
+from tests.simulation.world import AT_COMMITS, FAULTS, SHARD_FAULTS, World, simulate
 from tests.support.events import ROOT
 from tests.support.processes import environment
 
@@ -35,6 +36,21 @@ def test_at_full_length(redis_url):
     first = os.environ.get("SEARCH_FROM_SEED")
     for seed in range(int(first), int(first) + 100) if first else range(4):
         assert simulate(redis_url, seed).trace[-1].startswith("digest")
+
+
+@pytest.mark.slow
+def test_the_runbook_starts_regions_that_all_have_a_hole_before_any_has_served(redis_url):
+    with ExitStack() as stack:
+        world = World(stack, redis_url, 517)
+        world.is_calm = True
+        while world.unsent:
+            world.do_send(world.rng.choice(world.sites))
+        for mirror in world.mirrors:
+            world._copy(mirror, is_whole=True)
+            broker, partition = mirror.target
+            broker.logs[partition].start = 1
+        world.run(0)
+        assert world.counts["accepted a hole"] == 1
 
 
 @pytest.mark.slow

@@ -23,7 +23,7 @@ from materializer.replica.heartbeat import beat
 from materializer.replication import membership
 from materializer.store import keys, meta
 from materializer.store.memories import memory_scan
-from materializer.store.replication import clock
+from materializer.store.replication import clock, holes
 from tests.core import oracle
 from tests.core.histories import history, with_subjects
 from tests.simulation.broker import Broker
@@ -350,6 +350,9 @@ class World:
         has_holes = any(each.call("HLEN", keys.HOLES) for each in site.shards)
         if not (has_holes and all(map(meta.exists, [*site.shards, *source.shards]))):
             return False
+        self._import(site, source)
+
+    def _import(self, site, source):
         summary = snapshots.export(source.connection, self.file)
         with self.file.open("rb") as file:
             self.counts["closed a hole"] += len(
@@ -370,9 +373,11 @@ class World:
                 site.end(process)
         while self.unsent:
             self.do_send(self.rng.choice(self.sites))
-        for _ in range(HEALING_ROUNDS):
+        for number in range(HEALING_ROUNDS):
             self._calm_round()
             self._follow_the_runbook()
+            if number >= HEALING_ROUNDS // 2:
+                self._get_past_holes_that_hide_the_level()
             if not (left := self._what_is_left()):
                 break
         assert not left, f"no progress after healing: {left}"
@@ -397,6 +402,17 @@ class World:
                 if other.name not in membership.active(seen.members):
                     with suppress(Refused):
                         members.add(site.connection, other.name, "simulation", "it is back")
+
+    def _get_past_holes_that_hide_the_level(self):
+        """Follow the runbook for when every replica has a hole, and none knows the format level."""
+        stores, (first, *others) = [each.seen for each in self.auditors.values()], self.sites
+        if all(each and each.holes and each.level is None for each in stores):
+            for hole in stores[0].holes:
+                holes.accept(first.connection, hole, "simulation", "no replica knows the level")
+            self.counts["accepted a hole"] += 1
+        if self.counts["accepted a hole"]:
+            for other in others:
+                self._import(first, other)
 
     def _what_is_left(self):
         for name, auditor in self.auditors.items():
