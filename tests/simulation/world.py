@@ -19,6 +19,7 @@ from materializer.log.formats import event_codec
 from materializer.ops import members
 from materializer.replica import cursors, shard_worker, snapshots
 from materializer.replica.apply import applier
+from materializer.replica.background import repairer
 from materializer.replica.heartbeat import beat
 from materializer.replication import membership
 from materializer.store import keys, meta
@@ -103,6 +104,7 @@ class World:
         if self.rng.random() < 0.5:
             stack.enter_context(patch.multiple(limits, **SMALL_LIMITS))
         stack.enter_context(patch.object(cursors, "_NEAR", 3))
+        stack.callback(repairer._unfinished.clear)  # Here its values refer to its weak keys, and would stay.
         stack.callback(random.setstate, random.getstate())
         random.seed(seed)
         stack.callback(structlog.configure, **structlog.get_config())
