@@ -2,16 +2,21 @@
 
 import random
 import tracemalloc
+from contextlib import suppress
 
 import pytest
 
 from materializer.core.model import limits, names
 from materializer.core.rules import cascade
+from materializer.core.txn.effects import Effects
 from materializer.replica.apply import applier
 from materializer.store import keys
 from materializer.store.client.connection import Connection
+from materializer.store.memories import fences
+from materializer.store.memories.commit import Commit
 from materializer.store.memories.integrity import KeysLost
 from materializer.store.memories.root_cache import RootCache
+from materializer.store.memories.view import Stale
 from tests.core.histories import history
 from tests.replica.test_snapshots import collect
 from tests.simulation.clock import Clock
@@ -67,6 +72,25 @@ def test_an_entry_that_another_worker_has_outdated_decides_nothing(cached, chang
     [(outcome, _)] = cached.verdicts(write("k", 2, "secret"))
     assert (outcome, b"secret" in cached.everything()) == ("rejected", False)
     assert cached.read("k").state == state
+
+
+def test_a_commit_that_fetched_no_root_still_checks_the_fences_that_it_rewrites(cached, monkeypatch):
+    other, rewrite = Store(cached.url, partition=1), fences.rewrite
+    other.feed([forget("first")])
+    collect(other)
+    other.feed([forget("second")])
+
+    def overtaken(*given):
+        monkeypatch.setattr(fences, "rewrite", rewrite)
+        commands = list(rewrite(*given))
+        collect(other)
+        return commands
+
+    monkeypatch.setattr(fences, "rewrite", overtaken)
+    with suppress(Stale):
+        cached.applier.submit(Commit(Effects(fences={names.id_of("t", "w", "third"): 1})))
+    assert cached.connection.call("ZCARD", keys.FENCES) == 1
+    assert [cached.read(key).state for key in ("first", "second")] == ["forgotten"] * 2
 
 
 def test_a_task_that_does_not_fit_a_cached_root_makes_the_batch_stale(cached):
