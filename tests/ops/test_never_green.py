@@ -21,7 +21,9 @@ from materializer.store.client.connection import Connection
 from materializer.store.memories import integrity
 from materializer.store.memories.commit import OwnershipLost
 from materializer.store.replication import clock
+from tests.core.test_subjects import tag
 from tests.ops.test_runbook import working
+from tests.replica.test_snapshots import collect
 from tests.support.events import Store, forget, sha, write
 from tests.support.mirrors import Copier
 from tests.support.processes import Replica
@@ -102,6 +104,21 @@ def test_a_replay_is_not_applied_over_an_expired_key(store, lost):
     with pytest.raises(Unavailable):
         assert store.read(replayed["memory_key"], workflow=replayed["workflow_id"]).content == "right"
         integrity.check_everything(store.connection)
+
+
+@pytest.mark.parametrize("workflow", ["w", None], ids=["workflow", "tenant"])
+@pytest.mark.parametrize("is_tagged_first", [True, False])
+def test_fences_that_a_wider_forget_swept_away_are_not_taken_for_lost(store, workflow, is_tagged_first):
+    store.feed([forget("k")])
+    collect(store)
+    events = [tag(), forget(None, workflow=workflow)]
+    store.feed(events if is_tagged_first else events[::-1])
+    collect(store)
+    integrity.check(store.connection)
+    assert store.read("k").state == "forgotten"
+    store.connection.call("DEL", keys.FENCES)
+    with pytest.raises(integrity.KeysLost, match="collected forgets"):
+        integrity.check(store.connection)
 
 
 def test_workers_find_an_expired_key_that_no_event_touches(alone):

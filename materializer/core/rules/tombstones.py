@@ -75,6 +75,8 @@ def collect(txn: Transaction, record: HeldRecord) -> None:
     txn.edit(id_).has_tombstone = False
     if not memory.generations:
         memory.names = ()
+    if is_owner:  # Even if a tag keeps its root. It swept away fences, and a store with none seems damaged.
+        txn.changes.fences[id_] = memory.forgotten_through
     if is_owner or memory.is_linked:
         end = names.upper_bound(id_) if is_owner else _end_of(id_, record.generation)
         txn.plan(UNCITE, id_, end)
