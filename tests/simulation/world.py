@@ -380,6 +380,7 @@ class World:
             self._follow_the_runbook()
             if number >= HEALING_ROUNDS // 2:
                 self._get_past_holes_that_hide_the_level()
+                self._accept_records_that_came_early()
             if not (left := self._what_is_left()):
                 break
         assert not left, f"no progress after healing: {left}"
@@ -415,6 +416,15 @@ class World:
         if self.counts["accepted a hole"]:
             for other in others:
                 self._import(first, other)
+
+    def _accept_records_that_came_early(self):
+        """Follow the runbook for a mirror that skipped a mark, and then went back to it."""
+        if self.counts["skip"] and self.counts["replay"]:
+            for site in self.sites:
+                seen = self.auditors[site.name].seen
+                for hole in [each for each in seen.holes if each.cause == "added"] if seen else ():
+                    holes.accept(site.connection, hole, "simulation", "snapshots were imported")
+                    self.counts["accepted added records"] += 1
 
     def _what_is_left(self):
         for name, auditor in self.auditors.items():
