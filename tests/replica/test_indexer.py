@@ -29,7 +29,7 @@ def test_one_turn_indexes(store, monkeypatch, new_records, seconds, indexed):
     shard.new_records = new_records
     with ThreadPoolExecutor() as threads:
         shard._index(threads)
-    assert vectors.count(store.connection, b"") == indexed
+    assert vectors.count(store.connection, vectors.set_names(store.connection, b"")) == indexed
     assert len(vectors.queued(store.connection, 1000)) == 600 - indexed
 
 

@@ -40,7 +40,7 @@ def test_embeddings_that_are_too_large_for_a_root(redis_url):
         store = fresh_store(redis_url)
         store.feed([write(str(n), 1, embedding=[n + 1.0] * 1536) for n in range(count)])
         trips = round_trips(lambda: indexer.step(store.connection))
-        assert vectors.count(store.connection, b"") == count
+        assert vectors.count(store.connection, vectors.set_names(store.connection, b"")) == count
         return trips
 
     trips_for(1)  # It loads the script.

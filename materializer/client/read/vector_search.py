@@ -60,11 +60,15 @@ def search(
     """Return the k nearest current memories. Asks the index for more until k pass or it runs out."""
     if not any(vector) or not fit_float32(vector):
         raise BadArgument("the query vector should have finite numbers, and not only zeros")
-    name = _choose_set(connection, names.id_of(tenant), len(vector), max_peer_lag_ms)
+    tenant_id = names.id_of(tenant)
+    set_names = vectors.set_names(connection, tenant_id)
+    name = vectors.set_name(tenant_id, len(vector))
+    _require_searchable(connection, name, set_names)
+    require_serving(connection, max_peer_lag_ms)
     expression, count = filter_for(workflow_prefix, scope), 2 * k
-    is_exact = vectors.count(connection, names.id_of(tenant)) <= _SCANNED_VECTORS
+    is_exact = vectors.count(connection, set_names) <= _SCANNED_VECTORS
     hits: dict[Id, Hit | None] = {}
-    while name is not None:
+    while set_names:
         found = vectors.nearest(connection, name, pack_floats(vector), count, expression, is_exact)
         new = [each for each in found if each[0] not in hits]
         for page in in_pages(new):
@@ -81,13 +85,10 @@ def search(
     return sorted(filter(None, hits.values()), key=lambda hit: -hit.score)[:k]
 
 
-def _choose_set(
-    connection: Connection, tenant: Id, dimension: int, max_peer_lag_ms: int | None
-) -> bytes | None:
-    """Return the name of the tenant's vector set of this dimension, or None if it has no vectors."""
-    set_names = vectors.set_names(connection, tenant)
-    name = vectors.set_name(tenant, dimension)
+def _require_searchable(connection: Connection, name: bytes, set_names: Sequence[bytes]) -> None:
+    """Raise Refused if the tenant has vector sets but not the query's, or if Redis has no vector sets."""
     if set_names and name not in set_names:
+        dimension = vectors.dimension_of(name)
         sizes = " or ".join(str(vectors.dimension_of(each)) for each in set_names)
         raise OtherDimensions(
             f"the query has {dimension} dimensions, and this tenant's embeddings have {sizes}"
@@ -97,8 +98,6 @@ def _choose_set(
             f"Redis at {connection.address} has no vector sets; search needs Redis 8. "
             "With an index of your own, check its hits with filter_current"
         )
-    require_serving(connection, max_peer_lag_ms)
-    return name if set_names else None
 
 
 def _hits(

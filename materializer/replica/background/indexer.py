@@ -46,4 +46,4 @@ def rebuild(connection: Connection, tenant: Id, on_progress: Callable[[int], obj
         txn = memory_scan.roots(connection, ids)
         _update(connection, [id_ for id_ in ids if txn.memory(id_).has_vector])
         on_progress(count := count + len(ids))
-    return vectors.count(connection, tenant)
+    return vectors.count(connection, vectors.set_names(connection, tenant))

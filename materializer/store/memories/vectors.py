@@ -103,8 +103,9 @@ def drop(connection: Connection, tenant: Id) -> None:
         connection.atomically([("UNLINK", keys.vectors(name)), ("ZREM", keys.VECTOR_SETS, name)])
 
 
-def count(connection: Connection, tenant: Id) -> int:
-    return sum(connection.pipeline(("VCARD", keys.vectors(name)) for name in set_names(connection, tenant)))
+def count(connection: Connection, sets: Iterable[bytes]) -> int:
+    """Return the number of vectors in the sets with these names."""
+    return sum(connection.pipeline(("VCARD", keys.vectors(name)) for name in sets))
 
 
 def sample(connection: Connection, name: bytes, limit: int) -> list[Id]:
