@@ -24,6 +24,7 @@ from materializer.client.link import Link
 from materializer.client.write import write_ops
 from materializer.core.model import limits
 from materializer.store.client.connection import Connection
+from tests.support.calls import calls_of
 from tests.support.events import write
 from tests.support.services import wait_for
 
@@ -34,12 +35,6 @@ def ops(count, text="text", **choices):
 
 def read_all(memories, batch):
     return memories.get_many([(op.workflow, op.key) for op in batch])
-
-
-def calls_of(monkeypatch, owner, name):
-    calls, real = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or real(*given))
-    return calls
 
 
 def test_the_largest_batch_is_readable_when_it_returns(memories):

@@ -11,13 +11,13 @@ from materializer.store.client.connection import Connection
 from materializer.store.memories import vectors
 from materializer.store.memories.commit import Commit
 from materializer.store.memories.view import Stale, View
+from tests.support.calls import calls_of
 from tests.support.events import fresh_store, write
 
 
 def round_trips(work):
-    send, trips = Connection._send, []
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Connection, "_send", lambda *given: trips.append(1) or send(*given))
+        trips = calls_of(patch, Connection, "_send")
         work()
     return len(trips)
 
