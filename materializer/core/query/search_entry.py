@@ -10,9 +10,9 @@ from msgspec import Struct, json
 
 from materializer.core.model import names
 from materializer.core.model.names import Id
-from materializer.core.model.records import EMBEDDING
+from materializer.core.model.records import EMBEDDING, VersionKey
 from materializer.core.query import reads
-from materializer.core.txn.lineage import body_key, revision_keys
+from materializer.core.txn.lineage import Lineage, body_key, revision_keys
 from materializer.core.txn.transaction import Transaction
 
 # Filters compare numbers, so no name is ever part of an expression. Six bytes are exact in a double.
@@ -34,6 +34,20 @@ class IndexEntry(NamedTuple):
     attributes: bytes  # JSON: the `IndexedVersion`, and what filters compare.
 
 
+class _Winner(NamedTuple):
+    lineage: Lineage
+    head: VersionKey
+    embedding: bytes  # Empty if it has none.
+
+
+def _winner(txn: Transaction, id_: Id) -> _Winner | None:
+    """Return the winning head of a memory's live generation, with its embedding."""
+    lineage = reads.live_lineage(txn, id_)
+    if lineage is None or (head := lineage.state.winner) is None:
+        return None
+    return _Winner(lineage, head, lineage.body(EMBEDDING, *head) or b"")
+
+
 def prefetch_winners(txn: Transaction, ids: Sequence[Id]) -> None:
     """Fetch each memory's winning revision with its embedding, in one round trip."""
     wanted = {}
@@ -45,10 +59,9 @@ def prefetch_winners(txn: Transaction, ids: Sequence[Id]) -> None:
 
 def similarity(txn: Transaction, id_: Id, query: Sequence[float]) -> float | None:
     """Return the cosine similarity of the winning head's embedding, or None if it has no comparable one."""
-    lineage = reads.live_lineage(txn, id_)
-    if lineage is None or (winner := lineage.state.winner) is None:
+    if (winner := _winner(txn, id_)) is None:
         return None
-    vector = array("f", lineage.body(EMBEDDING, *winner) or b"")
+    vector = array("f", winner.embedding)
     if len(vector) != len(query) or not (lengths := math.hypot(*vector) * math.hypot(*query)):
         return None
     return max(-1.0, min(1.0, sum(map(operator.mul, vector, query)) / lengths))
@@ -56,18 +69,17 @@ def similarity(txn: Transaction, id_: Id, query: Sequence[float]) -> float | Non
 
 def index_entry(txn: Transaction, id_: Id) -> IndexEntry | None:
     """Return the index entry of the winning head, or None if it has no usable embedding."""
-    lineage = reads.live_lineage(txn, id_)
-    if lineage is None or not lineage.memory.names or (winner := lineage.state.winner) is None:
+    if (winner := _winner(txn, id_)) is None:
         return None
-    vector = lineage.body(EMBEDDING, *winner) or b""
-    if not any(array("f", vector)):  # Zeros have no direction, so no similarity.
+    lineage, head, vector = winner
+    if not lineage.memory.names or not any(array("f", vector)):  # Zeros have no direction, so no similarity.
         return None
     attributes = {
         "generation": lineage.generation,
-        "revision": winner[0],
-        "content_hash": winner[1].hex(),
+        "revision": head[0],
+        "content_hash": head[1].hex(),
         "v": _short_digest(vector).hex(),  # Two embeddings of one version can arrive.
-        "s": _scope_number(lineage.state.heads[winner].scope),
+        "s": _scope_number(lineage.state.heads[head].scope),
     }
     for place, piece in enumerate(_pieces(lineage.memory.names[1])):
         attributes[f"w{place}"] = int.from_bytes(piece.ljust(_PIECE_BYTES, b"\0"))
