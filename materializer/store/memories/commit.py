@@ -80,8 +80,8 @@ def submit(
     stamp = secrets.token_bytes(STAMP_BYTES)
     changes = commit.changes
     digest_change = changes.digest.to_bytes(DIGEST_BYTES) if changes.digest else b""
-    if changes.fences and keys.FENCE_STAMP not in view.stamps:  # Roots from the cache come without it.
-        view.stamped([keys.FENCE_STAMP])
+    if changes.fences:
+        view.note_fence_stamp()
     present = {key: each for key, each in view.stamps.items() if each != ABSENT}
     read = [*present, *[key for key in view.stamps if key not in present]]
     header: Command = [

@@ -69,6 +69,11 @@ class View:
             raise Stale
         return roots
 
+    def note_fence_stamp(self) -> None:
+        """Make the commit check the stamp of the fences, which `roots` skips when all are in the cache."""
+        if keys.FENCE_STAMP not in self.stamps:
+            self.stamped([keys.FENCE_STAMP])
+
     def renew_fence_stamp(self) -> bool:
         """Read the stamp of the fences again. Return whether it has changed, and no fence that was read has.
 
