@@ -81,7 +81,7 @@ def _run(txn: Transaction, task: Task) -> None:
             txn.plan(REVIEW, member[WORKFLOW_BYTES:], TAG_WORKFLOW)
     elif task.end in (TAG_TENANT, TAG_WORKFLOW):
         tags.tag_memories(txn, _next_roots(txn, task))
-    elif task.kind in (REVIEW, UNCITE):
+    elif task.reviews_citations or task.kind == UNCITE:
         citations = _next_page(txn, "citations", task)
         pairs = [(citation[:NODE_BYTES], citation[NODE_BYTES:]) for citation in citations]
         provenance.prefetch(txn, {node for pair in pairs for node in pair})

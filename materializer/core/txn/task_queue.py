@@ -33,6 +33,11 @@ class Task(NamedTuple):
     start: bytes
     end: bytes = b""
 
+    @property
+    def reviews_citations(self) -> bool:
+        """Whether this is a REVIEW whose `start` and `end` bound a range of citations."""
+        return self.kind == REVIEW and self.end not in (TO_HEIRS, *TAGGING)
+
 
 unpack_task: Final = msgpack.Decoder(Task).decode
 
@@ -66,8 +71,7 @@ class TaskQueue:
 
     def citation_ranges(self) -> list[tuple[bytes, bytes]]:
         """Return the bounds of each task that reviews a range of citations."""
-        reviews = [task for task in self._urgent if task.kind == REVIEW]
-        return [(task.start, task.end) for task in reviews if task.end not in (TO_HEIRS, *TAGGING)]
+        return [(task.start, task.end) for task in self._urgent if task.reviews_citations]
 
     @property
     def is_open(self) -> bool:
