@@ -71,14 +71,14 @@ class ShardWorker:
         self._indexing: Future[None] | None = None  # See `_index`.
         self._settings, self._producer, self._all = settings, producer, all_
         self._log_fields = {"shard": connection.shard.number} if connection.is_part else {}
-        self._has_background_work = self._has_more_to_collect = self._has_more_to_index = False
+        self._has_background_work = self._has_more_to_collect = False
         self._backoff_s, self._is_refused = _BACKOFF_MIN_S, False
         self._beats_seen = 0
         self._claim_at = self._background_work_at = self._verify_at = 0.0
 
     @property
     def is_busy(self) -> bool:
-        return self._has_background_work or self._has_more_to_collect or self._has_more_to_index
+        return self._has_background_work or self._has_more_to_collect or self._indexing is not None
 
     @property
     def is_due_to_claim(self) -> bool:
@@ -138,7 +138,7 @@ class ShardWorker:
         if self.jobs is not None:
             self.jobs.ownership.is_released = True
         self.jobs = self._indexing = None
-        self._has_background_work = self._has_more_to_collect = self._has_more_to_index = False
+        self._has_background_work = self._has_more_to_collect = False
         self._claim_at = time.monotonic() + wait_s
 
     def back_off(self) -> float:
@@ -215,7 +215,7 @@ class ShardWorker:
         is_due = does_background_work and (
             self._has_background_work or time.monotonic() >= self._background_work_at
         )
-        if is_due or self.new_records or self._has_more_to_index:
+        if is_due or self.new_records or self._indexing is not None:
             self._index(threads)
         if is_due:
             self._has_background_work = _do_background_work(ownership.applier)
@@ -233,10 +233,8 @@ class ShardWorker:
                 return
             self._indexing.result()
         steps, self.new_records = 1 + self.new_records // indexer.STEP, 0
-        self._has_more_to_index = indexer.step(self.connection, _INDEXED_IN_LOOP)
-        self._indexing = (
-            threads.submit(_run_indexer, self.connection, steps) if self._has_more_to_index else None
-        )
+        has_more = indexer.step(self.connection, _INDEXED_IN_LOOP)
+        self._indexing = threads.submit(_run_indexer, self.connection, steps) if has_more else None
 
 
 def _run_indexer(connection: Connection, steps: int) -> None:
