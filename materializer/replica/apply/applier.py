@@ -106,9 +106,8 @@ class Applier:
                 self._commit_batch(batch, steps, meanwhile)
                 return
             except Stale:
-                if (
-                    len(self._cache) > 0
-                ):  # An old entry may be the only cause, so try again without the cache.
+                # An old entry may be the only cause, so try again without the cache.
+                if len(self._cache) > 0:
                     self._start_cache(most_bytes=0, seconds=_CACHE_PAUSE_S)
                     continue
                 # Another worker touches the same records. Less work fits between its commits.
