@@ -1,6 +1,7 @@
 """Which head of a lineage is served, if any."""
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
 from heapq import heapify, heappop, heappush
 from typing import Final, Literal, TypeAlias
 
@@ -9,6 +10,7 @@ from materializer.core.txn.lineage import Lineage
 
 Obstacle: TypeAlias = Literal["missed_correction", "lower_revision", "same_revision", "lower_epoch"]
 _READ_AHEAD: Final = 256
+_LONGEST_SKIP: Final = 4096  # Revisions. Their slots come in one round trip, of about 200 KB.
 
 
 def choose_winner(lineage: Lineage) -> None:
@@ -63,7 +65,7 @@ def _find_corrections(lineage: Lineage, lowest: int) -> None:
     frontier = {ref: 1 << place for place, ref in enumerate(heads)}
     known_to: dict[int, int] = {}  # For each invalidated revision, the heads whose history did it.
     disputed: set[int] = set()
-    for ref, version, reached_by in _descend(lineage, frontier, lowest):
+    for ref, version, reached_by in _descend(lineage, frontier, [lowest]):
         for revision in version.invalidates:
             known_to[revision] = known_to.get(revision, 0) | reached_by
             (disputed.discard if known_to[revision] == everyone else disputed.add)(revision)
@@ -78,29 +80,35 @@ def _find_corrections(lineage: Lineage, lowest: int) -> None:
 def _repeats_an_ancestor(lineage: Lineage, head: VersionKey) -> bool:
     """Return whether one of the head's operations also wrote one of its ancestors."""
     operations = lineage.revision(head[0]).versions[head[1]].operations
-    lowest = min(lineage.operation(operation).revisions[0] for operation in operations)
+    written = sorted({revision for each in operations for revision in lineage.operation(each).revisions})
     return any(
         ref != head and not operations.isdisjoint(version.operations)
-        for ref, version, _ in _descend(lineage, {head: 1}, lowest)
+        for ref, version, _ in _descend(lineage, {head: 1}, written)
     )
 
 
 def _descend(
-    lineage: Lineage, frontier: dict[VersionKey, int], lowest: int
+    lineage: Lineage, frontier: dict[VersionKey, int], stops: Sequence[int]
 ) -> Iterator[tuple[VersionKey, StoredVersion, int]]:
-    """Visit versions and their ancestors down to revision `lowest`, highest first.
+    """Visit versions and their ancestors, highest first, down to the first of the ascending `stops`.
 
     `frontier` holds what is still to visit, each with a bit mask that is passed on to its parents.
+    Between the revisions in `stops`, it may skip a version that has one parent and invalidates nothing.
     """
+    lowest = stops[0]
     order = [(-revision, content_hash) for revision, content_hash in frontier]
     heapify(order)
     while order and -order[0][0] >= lowest:
         negated, content_hash = heappop(order)
         revision = -negated
+        mask = frontier.pop((revision, content_hash))
+        next_stop = stops[bisect_right(stops, revision) - 1]
+        above_rest = 1 - order[0][0] if order else 0  # The rest of the frontier may have masks to add.
+        skip_to = max(next_stop, above_rest, revision - _LONGEST_SKIP)
+        revision, content_hash = lineage.skip_plain_run((revision, content_hash), skip_to)
         if not lineage.is_fetched(revision):
             lineage.prefetch_revisions(range(max(lowest, revision - _READ_AHEAD), revision + 1))
         version = lineage.revision(revision).versions[content_hash]
-        mask = frontier.pop((revision, content_hash))
         for parent in version.parents:
             if parent not in frontier:
                 heappush(order, (-parent[0], parent[1]))

@@ -9,7 +9,7 @@ from msgspec import msgpack
 
 from materializer.core.model import names
 from materializer.core.model.names import Id, Node
-from materializer.core.model.records import CONTENT, Memory, Operation, Revision
+from materializer.core.model.records import CONTENT, Memory, Operation, Revision, VersionKey
 from materializer.core.txn import slots
 from materializer.core.txn.effects import Effects, GenerationKey, StoredState
 from materializer.core.txn.rows import Rows, Spilled
@@ -179,6 +179,22 @@ class Lineage:
 
     def slot(self, revision: int) -> bytes:
         return slots.get(self.rows.get(_tagged(b"p", revision // slots.PER_PAGE)), revision)
+
+    def skip_plain_run(self, ref: VersionKey, lowest: int) -> VersionKey:
+        """Return the version that a run of plain revisions leads down to from `ref`, at `lowest` or above.
+
+        It unpacks none of them. It stops at a correction, at a baseline, and at an open row, whose slot may
+        be out of date. If `ref` is one of those, or is not plain, it returns `ref`.
+        """
+        rows, revision = self.rows, ref[0]
+        while revision > lowest and revision not in self._revisions:
+            if isinstance(rows, Spilled) and page_key(revision) not in rows.known:
+                rows.prefetch(map(page_key, [*range(lowest, revision, slots.PER_PAGE), revision]))
+            if not (page := rows.get(page_key(revision))) or not (run := slots.run_length(page, revision)):
+                break
+            end = max(lowest, revision - run)
+            revision = next(filter(self._revisions.__contains__, range(revision, end, -1)), end)
+        return ref if revision == ref[0] else (revision, slots.content_hash(self.slot(revision)))
 
     def highest_joined(self, at_most: int) -> int:
         """Return the highest joined revision up to a bound, or 0 if there is none."""

@@ -34,6 +34,7 @@ _BASELINE: Final = 128
 _MOST_ORIGINS: Final = 4  # Every write rewrites a page of sources, so it has to stay small.
 _SIZE: Final = SLOT.size
 _BLANK: Final = bytes(_SIZE)
+_ONLY_FOLLOWS: Final = bytes(each for each in range(256) if each & (PLAIN | _CORRECTS | _BASELINE) == PLAIN)
 
 
 def get(page: bytes | None, revision: int) -> bytes:
@@ -56,6 +57,12 @@ def revisions_in(page: bytes, number: int) -> range:
     """Return the revisions that a page has slots for. Some of the slots may be blank."""
     first = number * PER_PAGE + page[0]
     return range(first, first + len(page) // _SIZE)
+
+
+def run_length(page: bytes, revision: int) -> int:
+    """Count a page's plain revisions from a joined one down, as far as a correction or a baseline."""
+    flags = page[1::_SIZE][: revision % PER_PAGE - page[0] + 1]
+    return len(flags) - len(flags.rstrip(_ONLY_FOLLOWS))
 
 
 def content_hash(slot: bytes) -> bytes:
