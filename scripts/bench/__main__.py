@@ -6,10 +6,10 @@ import sys
 from materializer.sandbox.redis_server import RedisServer
 from materializer.store.client.connection import Connection
 from scripts.bench import consumers, harness
-from scripts.bench.applying import cascade, history, takeover
+from scripts.bench.applying import cascade, fork, history, takeover
 from scripts.bench.client import client
 from scripts.bench.collecting import collection, memory
-from scripts.bench.comparing import WORKLOADS, peers, scale
+from scripts.bench.comparing import WORKLOADS, indexing, peers, scale
 from scripts.bench.http_api import http
 from scripts.bench.sharding import forgets, shards
 from scripts.bench.summary import summary
@@ -21,10 +21,12 @@ def main():
         part.__name__: part
         for part in (
             peers,
+            indexing,
             scale,
             shards,
             forgets,
             history,
+            fork,
             cascade,
             takeover,
             memory,

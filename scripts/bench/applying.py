@@ -9,6 +9,7 @@ from materializer.store.memories import reader
 from materializer.store.replication import lease
 from scripts.bench import consumers, harness, workloads
 from scripts.bench.harness import target
+from tests.support.events import fresh_store, sha, write
 
 
 def history(kafka, url, options):
@@ -41,6 +42,25 @@ def _costs(kafka, url, rounds, layouts, reverse):
                 lease.grant_for_good(connection)
                 assert reader.read(connection, "tenant", "support", "memory-0").revision == layout[0]
     return {layout: 1e6 / median(speeds[layout]) for layout in layouts}
+
+
+def fork(_, url, options):
+    """One late rival of revision 2, in a memory of 50,000 revisions with a correction. Without Kafka."""
+    length = 50_000
+    for shape, corrections in (("one correction", {2}), ("all corrections", range(2, length + 1))):
+        store, seconds = fresh_store(url), []
+        store.feed([write("k", 1), *[_next_write(n, n in corrections) for n in range(2, length + 1)]])
+        for number in range(options.rounds):
+            started = time.monotonic()
+            store.take(write("k", 2, f"rival {number}"))
+            seconds.append(time.monotonic() - started)
+        assert len(store.read("k").heads) == 1 + options.rounds
+        print(f"          {shape}: {1e3 * median(seconds):,.0f} ms")
+    return []
+
+
+def _next_write(revision, corrects):
+    return write("k", revision, parent_hash=sha(f"<k@{revision - 1}>"), invalidates=[revision - 1] * corrects)
 
 
 def cascade(kafka, url, _):

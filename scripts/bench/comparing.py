@@ -1,8 +1,11 @@
 """The worker beside its peers, on the same Kafka, Redis and events."""
 
+import time
 from statistics import median
 
 from materializer.core.model import limits
+from materializer.store import keys
+from materializer.store.client.connection import Connection
 from scripts.bench import consumers, harness, latency, workloads
 from scripts.bench.harness import target
 
@@ -70,6 +73,26 @@ def _judge(results, p99_ms):
         target(f"p99 of {p99_ms:.0f} ms at half load; under 50 ms", p99_ms < 50),
         target(f"{peak_mb:.0f} MB with a backlog; under 250 MB", peak_mb < 250),
     ]
+
+
+def indexing(kafka, url, _):
+    """The length of the search index's queue while a worker drains the agent mix."""
+    topic, lengths = kafka.create_topic(partitions=6), []
+    count = harness.publish(kafka, topic, WORKLOADS["agent mix"][0]())
+    with Connection(url) as connection:
+
+        def is_drained():
+            lengths.append(connection.call("ZCARD", keys.TO_INDEX))
+            return harness.progress(connection) == count
+
+        connection.call("FLUSHALL")
+        with consumers.start("materializer", kafka, topic, url) as process:
+            drained = harness.wait_until(is_drained, process, pause_s=0.05)
+            harness.wait_until(lambda: not connection.call("EXISTS", keys.TO_INDEX), process)
+            late_s = time.monotonic() - drained
+    kafka.delete_topic(topic)
+    what = f"at most {max(lengths):,} memories queued, and none {late_s:.1f} s after the last event"
+    return [target(f"{what}; within 1 s", late_s <= 1)]
 
 
 def scale(kafka, url, options):

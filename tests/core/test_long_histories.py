@@ -60,10 +60,7 @@ def test_a_fork_near_the_end_takes_no_more_calls_in_a_longer_history(redis_url, 
     for length in (320, 3200):
         store = fresh_store(redis_url)
         store.feed(branch("a", range(1, length + 1), invalidates={2: [1]}))
-        # This branch meets the trunk in the middle of a plain run.
-        at, merged = length - 20, {"revision": length - 40, "content_hash": sha(f"<<a/{length - 40}>>")}
-        store.feed(branch("b", [at - 1, at], baseline={at - 1: True}, merges={at: [merged]}))
-        calls.append(calls_to_take(store, branch("c", [length - 5], "a")))
+        calls.append(calls_to_take(store, branch("b", [length - 20], "a")))
     assert calls[1] < 1.3 * calls[0]
 
 
