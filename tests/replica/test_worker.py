@@ -78,7 +78,7 @@ def test_bad_records_are_quarantined_and_those_behind_them_flow_on(replica):
 
 
 def test_workers_join_are_killed_and_are_paused_with_nothing_lost_or_counted_twice(replica):
-    parts = [load(200 * n, 200 * (n + 1)) for n in range(3)]
+    parts = [load(0, 200), load(200, 400), load(400, 550), load(550, 600)]
     first = replica.start()
     replica.publish(parts[0])
     wait_for(replica.count, "the first commit")
@@ -92,6 +92,7 @@ def test_workers_join_are_killed_and_are_paused_with_nothing_lost_or_counted_twi
 
     replica.publish(parts[2])
     second.process.send_signal(signal.SIGSTOP)
+    replica.publish(parts[3])  # It may have applied all the rest. These wait until it has been replaced.
     events = [event for part in parts for event in part]
     replica.await_count(len(events))
     claims = len(second.logged("claimed"))
