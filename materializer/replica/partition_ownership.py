@@ -64,7 +64,8 @@ class PartitionOwnership:
         """
         position = self.claims[partition].position
         end, epoch = self._ends.get(partition, (0, None))
-        if end <= position.offset:
+        # The records that a shard passed just before a pause are not committed, and must be read again.
+        if end <= position.offset or partition in self.level_watch.paused:
             return position
         return structs.replace(
             position, offset=end, leader_epoch=position.leader_epoch if epoch is None else epoch
