@@ -6,8 +6,15 @@ from materializer.core.model import names
 from materializer.core.model.events import parse_event
 from materializer.core.sync.facts import Ask, Bundle, Repair
 from materializer.errors import BadRecord
+from materializer.log.kafka.consumer import Fetched
 from materializer.replica.apply import router
+from materializer.replica.apply.applier import Applier
+from materializer.replica.partition_ownership import PartitionOwnership
+from materializer.replica.settings import WorkerSettings
 from materializer.replication.partitions import Partition, Position
+from materializer.store import meta
+from materializer.store.client.connection import Connection
+from materializer.store.replication import positions
 from tests.simulation.broker import Message
 from tests.support.events import write
 
@@ -15,8 +22,8 @@ HOME = Partition("home", 0)
 U, T = (names.id_of(tenant, "w", "k") for tenant in "ut")  # On shards 0 and 1 of three.
 
 
-def run_of(*items, epoch=0):
-    messages, runs = [Message(HOME, at, b"%d" % at) for at in range(len(items))], {}
+def run_of(*items, epoch=0, first=0):
+    messages, runs = [Message(HOME, at, b"%d" % at) for at in range(first, first + len(items))], {}
     for message in messages:
         message.leader_epoch = lambda: epoch
     router.route([(message, item, ()) for message, item in zip(messages, items, strict=True)], 3, runs)
@@ -57,3 +64,18 @@ def test_a_shard_that_is_ahead_of_the_fetch_notices_that_the_log_was_rewritten_b
     ]
     at_start = router.Share(0, {HOME: Position(offset=0, leader_epoch=4)})
     assert not at_start.is_truncated(HOME, run_of(event, epoch=5))
+
+
+def test_a_shard_that_pauses_for_the_level_never_moves_past_a_record_that_it_has_not_counted(redis_url):
+    with Connection(redis_url) as connection:
+        meta.open_for_writing(connection, "a", level=None)
+        applier, claims = Applier(connection, "a", home=HOME.topic), positions.claim(connection, [HOME])
+        ownership = PartitionOwnership(applier, claims, WorkerSettings("a", "unused", (HOME.topic,), ("a",)))
+        passed = parse_event(write("k", 1, tenant="t"))
+        too_new = parse_event(write("k", 2, tenant="u", inherits=True))
+        for at, event in enumerate([passed, too_new]):
+            ownership.apply_share({HOME: run_of(event, first=at)}, Fetched(ends={HOME: at + 1}), {HOME: at})
+        ownership.commit_passed()
+        assert HOME in ownership.level_watch.paused
+        position = ownership.position_reached(HOME)
+        assert position.offset == position.progress.records
