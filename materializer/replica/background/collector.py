@@ -70,6 +70,8 @@ class Collector:
 
     def _step_collection(self) -> bool:
         """Take one step of collection. After a stale or too large commit, the next is half the size."""
+        if not self._applier.meta.is_level_known:
+            return False  # The level decides how a receipt completes, and a complete one never changes.
         if self._step_receipt_job():
             return True
         recorded = self._recorded_through, self._recorded_for
