@@ -4,6 +4,7 @@ from hashlib import sha256
 from types import SimpleNamespace
 
 import pytest
+from msgspec import structs
 
 from materializer import memory_id
 from materializer.client.forget import receipt_builder
@@ -254,3 +255,17 @@ def test_a_receipt_says_that_an_heir_of_a_waiting_write_keeps_its_content(redis_
 
 def test_the_words_of_a_complete_receipt_are_those_that_were_filed():
     assert sha256("\n".join(NOT_COVERED).encode()).hexdigest()[:16] == "de802e75ce24947a"
+
+
+def test_no_receipt_completes_while_the_store_does_not_know_its_level(redis_url, monkeypatch):
+    replica = Loopback(redis_url, members=("a",))
+    for each in story("k", FIRST):
+        replica.send(parse_event(each))
+    with monkeypatch.context() as patch:
+        patch.setattr(replica.applier, "meta", structs.replace(replica.applier.meta, is_level_known=False))
+        for _ in range(TURNS // 4):
+            replica.turn()
+        assert receipt_builder.assemble(replica.connection, FIRST).status != "complete"
+    for _ in range(TURNS // 4):
+        replica.turn()
+    assert receipt_builder.assemble(replica.connection, FIRST).status == "complete"
