@@ -14,12 +14,13 @@ from materializer.core.sync import export_facts, facts
 from materializer.core.txn.lineage import pack, revision_key
 from materializer.core.txn.transaction import Transaction
 from materializer.errors import WithheldSource
+from materializer.store.client.connection import Connection
 from materializer.store.memories import citations, memory_scan
 from materializer.store.memories.view import View
 from tests.core import test_against_oracle
 from tests.core.histories import Author
-from tests.ops.test_on_call import count_calls
 from tests.replica.test_snapshots import collect
+from tests.support.calls import calls_of
 from tests.support.events import forget, invalidate, sha, write
 from tests.support.in_memory import InMemoryStore, digest_in_memory
 
@@ -135,7 +136,7 @@ def test_a_long_summary_is_withheld_from_the_forget_on_and_served_during_another
     monkeypatch.setattr(limits, "CASCADE_STEP", 100)
     store.take(forget("other"))
     assert store.totals().open_cascades
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     assert [store.read(key).state for key in ("summary", "profile")] == ["current", "current"]
     assert len(calls) < 80
     store.settle()

@@ -1,7 +1,5 @@
 """Forks in long histories. Choosing their winner skips the plain revisions, and gives the same answer."""
 
-import cProfile
-import pstats
 import random
 
 import pytest
@@ -10,6 +8,7 @@ from materializer.core.rules import heads
 from materializer.store.memories.reader import now_ms
 from tests.core import oracle
 from tests.core.test_against_oracle import observed
+from tests.support.calls import total_calls
 from tests.support.events import fresh_store, sha, write
 
 
@@ -25,12 +24,6 @@ def branch(name, revisions, parent=None, **fields):
     return events
 
 
-def calls_to_take(store, events):
-    with cProfile.Profile() as profile:
-        store.take(*events)
-    return pstats.Stats(profile).total_calls
-
-
 LATE = {
     "a rival": (branch("b", [2], "a"), "current"),
     "a rival that corrects": (branch("b", [4], "a", invalidates={4: [3]}), "conflicted"),
@@ -41,7 +34,7 @@ LATE = {
 def test_a_fork_near_the_start_takes_under_two_calls_for_each_revision(redis_url, late, state):
     store, length = fresh_store(redis_url), 4000
     store.feed(branch("a", range(1, length + 1), invalidates={2: [1]}))
-    assert calls_to_take(store, late) < 2 * length
+    assert total_calls(store.take, *late) < 2 * length
     assert (store.read("k").state, len(store.read("k").heads)) == (state, 2)
 
 
@@ -60,7 +53,7 @@ def test_a_fork_near_the_end_takes_no_more_calls_in_a_longer_history(redis_url, 
     for length in (320, 3200):
         store = fresh_store(redis_url)
         store.feed(branch("a", range(1, length + 1), invalidates={2: [1]}))
-        calls.append(calls_to_take(store, branch("b", [length - 20], "a")))
+        calls.append(total_calls(store.take, *branch("b", [length - 20], "a")))
     assert calls[1] < 1.3 * calls[0]
 
 

@@ -10,12 +10,14 @@ from materializer.core.rules import batch_end, cascade, source_trust
 from materializer.core.txn import task_queue
 from materializer.core.txn.cascade_reach import CascadeReach
 from materializer.core.txn.transaction import Transaction
+from materializer.store.client.connection import Connection
 from materializer.store.memories import reader
 from materializer.store.memories.commit import Commit
 from materializer.store.memories.reader import now_ms
 from materializer.store.memories.view import View
 from tests.core import oracle, test_against_oracle
-from tests.ops.test_on_call import collect, count_calls
+from tests.ops.test_on_call import collect
+from tests.support.calls import calls_of
 from tests.support.events import forget, invalidate, write
 
 
@@ -48,7 +50,7 @@ def test_an_unrelated_memory_is_served_however_deep_it_is(store, monkeypatch, sh
     store.take(ending)
     assert store.totals().open_cascades == 1
     assert store.read("good600").state == "current"
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     assert store.read("good600").state == "current"
     assert len(calls) < 60
     assert [store.read(key).state for key in ("bad0-leaf7", "bad200", "bad400")] == [
@@ -79,7 +81,7 @@ def test_a_second_read_reuses_the_proof_until_a_source_changes(
     store.take(forget("bad"))
     assert store.read("good20").state == "current"
     store.take(write("another", 1))  # The cascade takes a step.
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     assert (store.read("good20").state, len(calls)) == ("current", 2)
     store.take(change)
     assert store.read("good20").state == state
@@ -90,7 +92,7 @@ def test_the_reads_of_one_page_share_the_search(store, monkeypatch, short_steps)
     short_steps()
     store.take(forget("bad0"))
     ids = [names.id_of("t", "w", f"good{n}-40") for n in range(20)]
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     states = reader.checked(
         store.connection, ids, lambda txn, _: {reads.read_id(txn, id_).state for id_ in ids}
     )
@@ -104,7 +106,7 @@ def test_collection_costs_a_deep_memory_a_few_round_trips(store, monkeypatch):
         patched.setattr(store, "settle", lambda: None)
         collect(store)
     assert store.totals().open_cascades == 1
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     assert (store.read("good100").state, len(calls) < 7) == ("current", True)
 
 

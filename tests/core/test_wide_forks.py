@@ -1,7 +1,5 @@
 """Thousands of writes of one revision, as a stuck counter makes: cheap to take in, and closable."""
 
-import cProfile
-import pstats
 import random
 
 import pytest
@@ -13,12 +11,14 @@ from materializer.core.query import next_write
 from materializer.errors import BadRecord, Unavailable
 from materializer.replica.background import settler
 from materializer.store import keys
+from materializer.store.client.connection import Connection
 from materializer.store.memories import memory_scan
 from materializer.store.memories.reader import now_ms
 from tests.core import oracle
 from tests.core.histories import FUTURE
 from tests.core.test_against_oracle import check, observed, shuffled
-from tests.ops.test_on_call import ask, count_calls
+from tests.ops.test_on_call import ask
+from tests.support.calls import calls_of, total_calls
 from tests.support.events import Store, forget, fresh_store, invalidate, sha, write
 from tests.support.services import wait_for
 
@@ -75,9 +75,7 @@ def test_a_write_takes_no_more_calls_in_a_wider_fork(redis_url, fork):
     calls = []
     for width in (60, 240):
         store, events = fresh_store(redis_url), fork(width)
-        with cProfile.Profile() as profile:
-            store.feed(events)
-        calls.append(pstats.Stats(profile).total_calls / width)
+        calls.append(total_calls(store.feed, events) / width)
     assert calls[1] < 1.3 * calls[0]
 
 
@@ -236,7 +234,7 @@ def test_a_merge_that_would_inherit_too_many_sources_says_how_to_close_the_fork(
 
 def test_explaining_a_wide_fork_takes_few_round_trips(store, monkeypatch):
     store.feed([*sources(200), *stuck(200, 1, cites=own_source)])
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "pipeline")
     assert len(ask(store, "conflicts", "show", "t", "w", "k")["heads"]) == 200
     assert len(calls) < 20
 

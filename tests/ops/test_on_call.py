@@ -28,6 +28,7 @@ from materializer.store.replication import held
 from tests.client.test_client import fork
 from tests.core import oracle
 from tests.core.histories import history, with_subjects
+from tests.support.calls import calls_of
 from tests.support.events import Store, forget, index, invalidate, sha, write
 
 
@@ -68,17 +69,6 @@ def collect(store):
         tombstones.collect(txn, record)
     store.applier.submit(Commit(batch_end.finish(txn)), view)
     store.settle()
-
-
-def count_calls(monkeypatch):
-    calls, pipeline = [], Connection.pipeline
-
-    def counted(self, commands, **options):
-        calls.append(commands := list(commands))
-        return pipeline(self, commands, **options)
-
-    monkeypatch.setattr(Connection, "pipeline", counted)
-    return calls
 
 
 ONE, DERIVED = write("k", 1), write("k", 1, cites=[("s", 1)])
@@ -249,12 +239,12 @@ def test_explain_costs_no_more_for_a_long_wait_or_a_long_path(store, monkeypatch
     store.feed([write("k", n) for n in (*range(1, 200), *range(201, 300), *range(400, 64_000, 64))])
     store.feed([write(str(n), 1, cites=[(str(n - 1), 1)]) for n in range(1, 100)])
     monkeypatch.setattr(limits, "READ_WALK", 20)
-    calls = count_calls(monkeypatch)
+    calls = calls_of(monkeypatch, Connection, "_exchange")
     found = causes(store)
     assert found[1]["because"].startswith("revision 201 waits for revision 200 ")
     assert (found[-1]["code"], found[1]["next"]) == ("more_unjoined", ["materializer gaps list"])
     assert len(calls) < 30
-    assert sum(len(command) for commands in calls for command in commands) < 1000
+    assert sum(len(command) for _, commands in calls for command in commands) < 1000
     calls.clear()
     [cause] = causes(store, "99")
     assert (cause["code"], cause["next"]) == ("too_far", ["materializer explain t w 79"])
