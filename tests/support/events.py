@@ -128,6 +128,7 @@ def all_bytes(url, without=()):
         b"zset": ("ZRANGE", 0, -1),
         b"stream": ("XRANGE", "-", "+"),
         b"vectorset": ("VRANDMEMBER", 100_000),
+        b"none": ("DUMP",),  # A running worker deleted the key after it was listed.
     }
     with Connection(url) as connection:
         keys = sorted(key for key in connection.call("KEYS", "*") if key not in without)
