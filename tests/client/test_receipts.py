@@ -33,6 +33,7 @@ from materializer.client.forget import forgets, receipt_builder, similar_names
 from materializer.core.model import limits
 from materializer.core.model.receipts import event_id
 from materializer.store import keys
+from tests.support.calls import calls_of
 from tests.support.events import all_bytes, forget, write
 from tests.support.processes import COMMAND, environment
 from tests.support.regions import await_beats, converge
@@ -424,18 +425,17 @@ def test_a_missing_name_never_widens_a_forget(memories):
 def test_looking_for_similar_names_takes_a_bounded_number_of_calls(store, monkeypatch):
     monkeypatch.setattr(similar_names, "_PAGE", 2)
     monkeypatch.setattr(similar_names, "_TENANTS", 20)
-    call, calls, counts = store.connection.call, [], []
+    counts = []
     for size in (200, 1000):
         store.feed([write("k", 1, workflow=f"users.{n:04}.facts") for n in range(size)])
         store.feed([write("k", 1, tenant=f"tenant {n}") for n in range(size)])
         with monkeypatch.context() as patch:
-            patch.setattr(store.connection, "call", lambda *each: calls.append(each) or call(*each))
+            calls = calls_of(patch, store.connection, "call")
             near = similar_names.near_misses(store.connection, ("t", "users.0150.fatcs"), across_tenants=True)
             tenants = similar_names.near_misses(store.connection, ("Tenant 77",), across_tenants=True)
             below = similar_names.workflows_below(store.connection, "t", "users")
         assert (near[0], tenants[0], len(below)) == (("t", "users.0150.facts"), ("tenant 77",), 20)
         counts.append(len(calls))
-        calls.clear()
     assert 0 < counts[1] < counts[0] + 20 < 200
 
 

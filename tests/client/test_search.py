@@ -19,6 +19,7 @@ from materializer.store import keys, meta
 from materializer.store.client.connection import Connection
 from materializer.store.memories import vectors
 from tests.client.test_receipts import MINUTE
+from tests.support.calls import calls_of
 from tests.support.events import Store, forget, index, invalidate, write
 from tests.support.processes import cli, cli_json
 from tests.support.services import wait_for
@@ -217,9 +218,9 @@ def test_filter_current_checks_hits_of_another_index_in_one_round_trip(store, mo
         Version("t", "w", key, 1, 1) for key in ("old", "kept", "wrong", "gone", "derived", "unknown", "big")
     ]
     hits += [replace(hits[1], tenant_id="other"), replace(hits[1], generation=2)]
-    memories, trips, exchange = Memories("t", redis=store.url), [], Connection._exchange
+    memories = Memories("t", redis=store.url)
     memories.get("w", "another")  # A client's first call also asks for the number of shards.
-    monkeypatch.setattr(Connection, "_exchange", lambda *given: trips.append(1) or exchange(*given))
+    trips = calls_of(monkeypatch, Connection, "_exchange")
     assert (found(memories.filter_current(hits)), len(trips)) == (["kept", "big"], 1)
     read = memories.get("w", "kept")
     rows = [{"stamp": read}, {"stamp": replace(read, content="other text")}]
@@ -265,10 +266,11 @@ def test_verify_raises_the_alarm_when_a_cascade_was_missed(store, monkeypatch):
 @pytest.mark.parametrize("turns_a_beat", [1, 4, 10])
 def test_the_background_verifier_checks_every_memory_in_short_steps(store, monkeypatch, turns_a_beat):
     store.feed([write(f"k{n}", 1) for n in range(1000)])
-    steps, look, background = [], verifier._look, verifier.Verifier(store.connection)
-    monkeypatch.setattr(verifier, "_look", lambda given, ids: steps.append(ids) or look(given, ids))
+    background = verifier.Verifier(store.connection)
+    looks = calls_of(monkeypatch, verifier, "_look")
     for turn in range(max(6 * turns_a_beat, 24)):
         background.step(is_due=turn % turns_a_beat == 0)
+    steps = [ids for _, ids in looks]
     assert {id_ for ids in steps for id_ in ids} == {names.id_of("t", "w", f"k{n}") for n in range(1000)}
     assert max(map(len, steps)) <= 64
 
